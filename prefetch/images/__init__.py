@@ -1,0 +1,1 @@
+"""Images in memory: how they are described, measured and decoded."""

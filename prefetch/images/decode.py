@@ -1,0 +1,67 @@
+"""Turning a slice's image files into pixels."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from prefetch.images import other_formats
+from prefetch.images.jpeg.decode import JpegDecoder
+from prefetch.images.jpeg.index import SeekIndex
+from prefetch.images.orientation import turn_upright
+from prefetch.images.probe import probe
+from prefetch.images.table import WINDOW, Images, Kind, Order
+from prefetch.native.jit import Array
+
+_ENCODED, _JPEG = Kind.ENCODED.value, Kind.JPEG.value
+
+
+class Decoder:
+    """One thread's decoder. The pixels of one call last until the next."""
+
+    def __init__(self, index: SeekIndex | None = None) -> None:
+        self._jpeg = JpegDecoder(index)
+
+    def decode(self, images: Images, windows: Array, records: Array) -> None:
+        """Replace each probed file by upright pixels that cover its window, or fail it."""
+        kinds = images.rows["kind"].tolist()
+        if max(kinds) < _ENCODED:
+            return
+        probed = images.rows.copy()
+        if _JPEG in kinds:
+            self._jpeg.decode(images, windows, records)
+        for row, kind in enumerate(kinds):
+            if kind == _ENCODED:
+                _decode_whole(images, row, int(windows["channels"][row]))
+        if any(probed["orientation"].tolist()):
+            turn_upright(images.rows, probed, windows)
+
+    def decode_file(self, contents: bytes, channels: int, apply_exif: bool = False) -> Array:
+        """Return a whole image as (channels, height, width), or raise ValueError with the cause."""
+        images = Images.blank(1)
+        images.put_file(0, contents)
+        probe(images, apply_exif)
+        self.decode(images, whole_windows(images, channels), np.zeros(1, np.int64))
+        if images.failures:
+            raise ValueError(images.failures[0])
+        return images.pixels(0)
+
+
+def whole_windows(images: Images, channels: int) -> Array:
+    """Return the windows that ask for all of each probed image."""
+    windows = np.zeros(len(images.rows), WINDOW)
+    windows["height"], windows["width"] = images.rows["height"], images.rows["width"]
+    windows["channels"], windows["shrink"] = channels, 1
+    return windows
+
+
+def _decode_whole(images: Images, row: int, channels: int) -> None:
+    image = images.rows[row]
+    size = int(image["height"]), int(image["width"])
+    expected = (*(size[::-1] if image["orientation"] >= 5 else size), channels)
+    try:
+        pixels = other_formats.decode(images.file(row), channels)
+        if pixels.shape != expected:
+            raise ValueError(f"it decodes to {pixels.shape} where its header promised {expected}")
+        images.put_pixels(row, pixels.transpose(2, 0, 1), Order.BGR)
+    except ValueError as error:
+        images.fail(row, str(error))

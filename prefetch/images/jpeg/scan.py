@@ -1,0 +1,262 @@
+"""Walking a scan's Huffman codes without decoding them, several codes to a look-up."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from prefetch.images.jpeg.bits import Word, first_bits, peek
+from prefetch.native.draws import Key, mix
+from prefetch.native.jit import Array, Row, helper, inlined, signed
+from prefetch.native.simd import read
+
+OVERRUN = 4096  # a walk checks its position once per MCU, and may read this far past the end
+BAD = 1 << 40  # a position that is past any end
+MOST_SCAN_BYTES = 1 << 27  # so that a checkpoint fits in 64 bits
+_DC_LIMIT = 1024  # 8-bit images keep each DC value in -1024..1023
+
+_CODE_BITS, _RUN_BITS = 9, 11
+_ZERO_RUN = 0xF0
+_END_OF_BLOCK, _ONE_AT_A_TIME = 1 << 12, 1 << 13  # added to a run's count of coefficients
+FEW_STRAY_BYTES = 64
+
+# Where a walk stands: after `mcu` whole MCUs, and before any restart marker that follows them.
+CURSOR = np.dtype([("mcu", "i8"), ("position", "i8"), ("dc", "i8", 4), ("restarts", "u8")])
+
+
+class Tables(NamedTuple):
+    """Look-up tables for one JPEG, indexed as `FRAME.table_at` is."""
+
+    codes: Array  # by the next _CODE_BITS bits: symbol * 256 + code length; 0 for a longer code
+    runs: Array  # AC only, by the next _RUN_BITS bits: coefficients * 256 + bits, of whole codes
+
+    @classmethod
+    def blank(cls) -> Tables:
+        """Allocate the tables."""
+        return cls(
+            np.zeros((8, 1 << _CODE_BITS), np.uint16), np.zeros((4, 2 << _RUN_BITS), np.uint32)
+        )
+
+
+class Verdict(IntEnum):
+    """What a walk of a whole scan found."""
+
+    SOUND = 0
+    UNTIDY = 1  # complete, and followed by stray bytes
+    CUT_SHORT = 2
+    DAMAGED = 3
+
+
+@helper
+def build_tables(data: Array, frame: Row, tables: Tables) -> bool:
+    """Fill the tables that a scan uses. Return whether libjpeg would accept them."""
+    built = 0
+    for i in range(2 * frame.components):
+        table = frame.ac_table[i >> 1] if i & 1 else frame.dc_table[i >> 1]
+        if built >> table & 1:
+            continue
+        built |= 1 << table
+        if not _fill_codes(data[frame.table_at[table] :], table < 4, tables.codes[table]):
+            return False
+        if table >= 4:
+            _fill_runs(data[frame.table_at[table] :], tables.runs[table - 4])
+    return True
+
+
+@helper
+def _fill_codes(definition: Array, is_dc: bool, codes: Array) -> bool:
+    filled = code = 0
+    symbols = 16
+    for length in range(1, 17):
+        count = signed(definition[length - 1])
+        code = 2 * code + count
+        if code >= 1 << length:  # too many codes, or one of all ones
+            return False
+        for symbol in definition[symbols : symbols + count]:
+            if is_dc and symbol > 15:
+                return False
+            same = codes[filled : filled + ((1 << _CODE_BITS) >> length)]
+            for i in range(len(same)):
+                same[i] = signed(symbol) << 8 | length
+            filled += len(same)
+        symbols += count
+    for i in range(filled, len(codes)):
+        codes[i] = 0
+    return True
+
+
+@helper
+def _fill_runs(definition: Array, runs: Array) -> None:
+    """For each width, fill `runs[1 << width :]` from its first code and a narrower width's rest."""
+    runs[1] = 0
+    for width in range(1, _RUN_BITS + 1):
+        filled, symbols = 1 << width, 16
+        for length in range(1, width + 1):
+            for symbol in definition[symbols : symbols + signed(definition[length - 1])]:
+                size, ends = signed(symbol) & 15, symbol & 15 == 0 and symbol != _ZERO_RUN
+                step = (_END_OF_BLOCK if ends else (signed(symbol) >> 4) + 1) << 8 | length + size
+                rest = 1 << (0 if ends else max(0, width - length - size))
+                same, following = runs[filled : filled + (1 << width - length)], runs[rest:]
+                for i in range(len(same)):
+                    same[i] = step + read(following, i & rest - 1, np.uint32)
+                filled += len(same)
+            symbols += signed(definition[length - 1])
+        for i in range(filled, 2 << width):
+            runs[i] = _ONE_AT_A_TIME << 8 if width == _RUN_BITS else 0
+
+
+@helper
+def _long_code(definition: Array, word: Word) -> int:
+    first = 0
+    symbols = 16
+    for length in range(1, 17):
+        count, offset = signed(definition[length - 1]), first_bits(word, length) - first
+        if offset < count:
+            return signed(definition[symbols + offset]) << 8 | length
+        first, symbols = 2 * (first + count), symbols + count
+    return 0
+
+
+@inlined
+def _next_code(data: Array, frame: Row, tables: Tables, table: int, word: Word) -> int:
+    """Return symbol * 256 + code length, or 0 if no code starts this way."""
+    code = signed(read(tables.codes[table], first_bits(word, _CODE_BITS), np.uint16))
+    return code if code else _long_code(data[frame.table_at[table] :], word)
+
+
+@inlined
+def read_dc(data: Array, frame: Row, tables: Tables, component: int, word: Word) -> tuple[int, int]:
+    """Return the DC difference that starts a block, and its length in bits (0 if it is bad)."""
+    code = _next_code(data, frame, tables, frame.dc_table[component], word)
+    length, size = code & 31, code >> 8
+    value = first_bits(word << np.uint64(length), size)
+    negative = (2 * value - (1 << size)) >> 63
+    return value - (negative & (1 << size) - 1), length + size
+
+
+@inlined
+def walk_blocks(
+    data: Array, frame: Row, tables: Tables, bits: Array, component: int, position: int
+) -> tuple[int, int]:
+    """Pass a component's blocks in one MCU. Return where they end (or BAD), and their DC change."""
+    table = frame.ac_table[component]
+    runs, change = tables.runs[table - 4][1 << _RUN_BITS :], 0
+    for _ in range(frame.blocks[component]):
+        word = peek(bits, position)
+        difference, length = read_dc(data, frame, tables, component, word)
+        if length == 0:
+            return BAD, 0
+        word, position, change = word << np.uint64(length), position + length, change + difference
+        coefficient = 1
+        while coefficient < 64:
+            run = signed(read(runs, first_bits(word, _RUN_BITS), np.uint32))
+            reached = coefficient + (run >> 8)
+            if reached > 64:
+                if _END_OF_BLOCK <= reached < _END_OF_BLOCK + 64:
+                    position += run & 63
+                    break
+                # A long code, or a run that goes on into the next block.
+                code = _next_code(data, frame, tables, table, peek(bits, position))
+                run, reached = (code & 31) + (code >> 8 & 15), coefficient + (code >> 12) + 1
+                if code >> 8 & 15 == 0:
+                    reached = min(reached, 64) if code >> 8 == _ZERO_RUN else 64
+                if code == 0 or reached > 64:
+                    return BAD, 0
+            # Reloading from the position before this step keeps the load off the critical path.
+            word = peek(bits, position) << np.uint64(run & 63)
+            position, coefficient = position + (run & 63), reached
+    return position, change
+
+
+@inlined
+def pass_restart(frame: Row, cursor: Row) -> int:
+    """Step over a restart marker, if one is next. Return the MCU at which the following one is."""
+    interval = frame.restart_interval
+    if interval == 0:
+        return BAD
+    if cursor.mcu and cursor.mcu % interval == 0:
+        cursor.position = (cursor.position + 7) & -8
+        cursor.restarts = mix(cursor.restarts, cursor.position >> 3)
+        cursor.dc[0] = cursor.dc[1] = cursor.dc[2] = cursor.dc[3] = 0
+    return int(cursor.mcu - cursor.mcu % interval + interval)
+
+
+@helper
+def walk_to(data: Array, frame: Row, tables: Tables, bits: Array, cursor: Row, mcu: int) -> bool:
+    """Move the cursor forward. Return False at a bad code or the end of `bits` less `OVERRUN`."""
+    end = 8 * (len(bits) - OVERRUN)
+    while cursor.mcu < mcu:
+        stop, position = min(mcu, pass_restart(frame, cursor)), cursor.position
+        if position > end:
+            return False
+        for _ in range(stop - cursor.mcu):
+            for component in range(frame.components):
+                position, change = walk_blocks(data, frame, tables, bits, component, position)
+                cursor.dc[component] += change
+                if position > end:
+                    cursor.position = position
+                    return False
+        cursor.mcu, cursor.position = stop, position
+    return True
+
+
+@inlined
+def rewind(cursor: Row) -> None:
+    """Move the cursor to the start of the scan."""
+    cursor.mcu = cursor.position = cursor.restarts = 0
+    cursor.dc[0] = cursor.dc[1] = cursor.dc[2] = cursor.dc[3] = 0
+
+
+@inlined
+def jump_towards(cursor: Row, mcu: int, spacing: int, checkpoints: Array) -> None:
+    """Move the cursor to the last checkpoint at or before an MCU, if that is a step forward."""
+    last = min(mcu // spacing, len(checkpoints) - 1)
+    checkpoint = checkpoints[last]
+    if last * spacing > cursor.mcu and checkpoint >= 0:
+        cursor.mcu, cursor.position = last * spacing, checkpoint >> 33
+        for component in range(3):
+            cursor.dc[component] = (checkpoint >> 11 * component & 0x7FF) - _DC_LIMIT
+
+
+@helper
+def walk_scan(
+    data: Array, frame: Row, tables: Tables, bits: Array, restarts: Key, cursor: Row,
+    spacing: int, checkpoints: Array,
+) -> Verdict:  # fmt: skip
+    """Walk a whole scan, noting a checkpoint every `spacing` MCUs; -1 where none can be made.
+
+    `restarts` is the hash of the places where the scan had restart markers.
+    """
+    total, size = frame.mcus_down * frame.mcus_across, len(bits) - OVERRUN
+    rewind(cursor)
+    for i in range(len(checkpoints)):
+        checkpoint = cursor.position << 33
+        for component in range(3):
+            value = cursor.dc[component] + _DC_LIMIT
+            checkpoint |= value << 11 * component if 0 <= value < 2 * _DC_LIMIT else -1
+        checkpoints[i] = checkpoint if frame.cuttable else -1
+        if not walk_to(data, frame, tables, bits, cursor, min(total, (i + 1) * spacing)):
+            return Verdict.CUT_SHORT if 8 * size < cursor.position < BAD else Verdict.DAMAGED
+    used = (cursor.position + 7) >> 3
+    if cursor.restarts != restarts and mix(cursor.restarts, used) != restarts:
+        return Verdict.DAMAGED
+    if used == size:
+        return Verdict.SOUND
+    regular = True
+    for i in range(used, size):
+        regular &= bits[i] == bits[used]
+    few = size - used <= FEW_STRAY_BYTES
+    harmless = regular or (few and not _ends_in_whole_mcus(data, frame, tables, bits, cursor))
+    return Verdict.UNTIDY if harmless else Verdict.DAMAGED
+
+
+@helper
+def _ends_in_whole_mcus(data: Array, frame: Row, tables: Tables, bits: Array, cursor: Row) -> bool:
+    """Tell stray bytes from the picture's true end, left over because damage added MCUs."""
+    while walk_to(data, frame, tables, bits, cursor, cursor.mcu + 1):
+        left = 8 * (len(bits) - OVERRUN) - cursor.position
+        if left < 8 and first_bits(peek(bits, cursor.position), left) == (1 << left) - 1:
+            return True
+    return False

@@ -1,0 +1,86 @@
+"""Finding an image file's size from its header, by content and without decoding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from prefetch.images import other_formats
+from prefetch.images.jpeg import header
+from prefetch.images.table import MAX_PIXELS, Images, Kind, Order
+from prefetch.native import simd
+from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed, view
+
+_PNG_SIGNATURE, _PNG_HEADER = 0x89504E47, 0x49484452
+_PNG_PIXELS, _PNG_TRANSPARENCY, _PNG_EXIF = 0x49444154, 0x74524E53, 0x65584966
+
+
+def probe(images: Images, apply_exif: bool) -> None:
+    """Give each encoded row its channels and upright size, or fail it."""
+    frames, unsettled = np.empty(1, header.FRAME), np.empty(len(images.rows), np.int64)
+    count = _probe_common(images.rows, apply_exif, frames, unsettled)
+    for row in unsettled[:count].tolist():
+        image, data = images.rows[row], images.file(row)
+        try:
+            if not image["height"]:
+                if data[:2].tobytes() == b"\xff\xd8":
+                    raise ValueError("truncated or damaged JPEG: its header is incomplete")
+                channels, height, width, turn = other_formats.read_header(data, apply_exif)
+                image["orientation"] = turn if turn in range(2, 9) else 0
+                size = (width, height) if image["orientation"] >= 5 else (height, width)
+                image["channels"], (image["height"], image["width"]) = channels, size
+            if not 0 < int(image["height"]) * int(image["width"]) <= MAX_PIXELS:
+                size = (image["height"], image["width"])
+                raise ValueError(
+                    f"{size[0]}x{size[1]} is outside the limit of {MAX_PIXELS:,} pixels"
+                )
+        except ValueError as error:
+            images.fail(row, str(error))
+
+
+@kernel
+def _probe_common(images: Array, apply_exif: bool, frames: Array, unsettled: Array) -> int:
+    """Measure JPEGs and PNGs. List the rows that need a closer look, and return their number."""
+    count, frame = 0, frames[0]
+    for i in range(len(images)):
+        image = images[i]
+        if image.kind != Kind.ENCODED:
+            continue
+        data = view(image.address, image.size, np.uint8)
+        image.height, image.width, image.order = 0, 0, Order.BGR.value
+        if header.is_jpeg(data) and header.parse_header(data, frame):
+            image.kind, image.channels = Kind.JPEG.value, 1 if frame.components == 1 else 3
+            image.orientation = frame.orientation if apply_exif else 0
+            image.height, image.width = frame.height, frame.width
+            if image.orientation >= 5:
+                image.height, image.width = frame.width, frame.height
+        else:
+            _probe_png(data, apply_exif, image)
+        if not 0 < signed(image.height) * image.width <= MAX_PIXELS:
+            unsettled[count] = i
+            count += 1
+    return count
+
+
+@inlined
+def _big_endian32(data: Array, at: int) -> int:
+    return int(signed(simd.swap_bytes(np.uint64(simd.read(data, at, np.uint32))) >> np.uint64(32)))
+
+
+@helper
+def _probe_png(data: Array, apply_exif: bool, image: Row) -> None:
+    if (
+        len(data) < 33
+        or _big_endian32(data, 0) != _PNG_SIGNATURE
+        or _big_endian32(data, 12) != _PNG_HEADER
+    ):
+        return
+    has_colour, has_alpha, at = data[25] & 2 != 0, data[25] & 4 != 0, 8
+    while at + 8 <= len(data) and _big_endian32(data, at + 4) != _PNG_PIXELS:
+        chunk = _big_endian32(data, at + 4)
+        if chunk == _PNG_EXIF and apply_exif:
+            return
+        has_alpha |= has_colour and chunk == _PNG_TRANSPARENCY
+        at += 12 + _big_endian32(data, at)
+    image.channels = 4 if has_alpha else 3 if has_colour else 1
+    image.width = min(_big_endian32(data, 16), 2**31 - 1)
+    image.height = min(_big_endian32(data, 20), 2**31 - 1)
