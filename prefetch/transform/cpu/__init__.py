@@ -1,0 +1,1 @@
+"""The CPU back end: compiled kernels that write NumPy blobs."""

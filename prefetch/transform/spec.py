@@ -1,0 +1,187 @@
+"""`Transform`: the settings of `transform_param`, checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prefetch import checks
+from prefetch.errors import ConfigError
+
+MAX_SIDE = 32768
+PHASES = ("TRAIN", "TEST")
+OPENCV_MODES = ("INTER_NEAREST", "INTER_LINEAR", "INTER_CUBIC", "INTER_AREA")
+
+_SIDES = ("crop_size", "crop_h", "crop_w", "pad", "resize_shorter", "random_resized_crop")
+_NVCAFFE_RANGES = ("img_rand_resize", "rand_resize_ratio", "vertical_stretch", "horizontal_stretch")
+_CHOICES = {
+    "channel_order": ("BGR", "RGB"),
+    "interpolation": ("bilinear", "bicubic"),
+    "interpolation_algo_down": OPENCV_MODES,
+    "interpolation_algo_up": OPENCV_MODES,
+    "forward_packing": ("NCHW", "NHWC"),
+    "phase": PHASES,
+}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Transform:
+    """What to do to each image. The fields are those of a prototxt's `transform_param`.
+
+    The steps run in this order: decode, resize, pad, crop, mirror, and then
+    `(pixel - mean) * scale / std_value` in 0..255 units. docs/transforms.md describes each field.
+    """
+
+    # Decoding
+    force_color: bool = False
+    force_gray: bool = False
+    channel_order: str | None = None
+    apply_exif: bool = False
+    decoder_scaling: bool = True
+
+    # Resizing: one of these three, or NVCaffe's random resize below
+    resize: int | Sequence[int] = ()
+    resize_shorter: int = 0
+    random_resized_crop: int = 0
+    crop_area: Sequence[float] = (0.08, 1.0)
+    crop_ratio: Sequence[float] = (3 / 4, 4 / 3)
+    interpolation: str = "bilinear"
+    antialias: bool = True
+
+    img_rand_resize_lower: int = 0
+    img_rand_resize_upper: int = 0
+    rand_resize_ratio_lower: float | None = None
+    rand_resize_ratio_upper: float | None = None
+    vertical_stretch_lower: float | None = None
+    vertical_stretch_upper: float | None = None
+    horizontal_stretch_lower: float | None = None
+    horizontal_stretch_upper: float | None = None
+    interpolation_algo_down: str = "INTER_NEAREST"
+    interpolation_algo_up: str = "INTER_CUBIC"
+    allow_upscale: bool = False
+
+    # Cropping
+    pad: int = 0
+    crop_size: int = 0
+    crop_h: int = 0
+    crop_w: int = 0
+    mirror: bool = False
+
+    # Normalising
+    mean_file: str | os.PathLike[str] | None = None
+    mean_value: float | Sequence[float] = ()
+    scale: float = 1.0
+    std_value: float | Sequence[float] = ()
+
+    # NVCaffe keeps these layer settings here
+    random_seed: int = -1
+    use_gpu_transform: bool = False
+    forward_packing: str | None = None
+
+    phase: str | None = None
+    """The phase that this transform is meant for, if it makes sense in only one."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not field.default:
+                value = field.default if value is None else _checked(field, value)
+                object.__setattr__(self, field.name, value)
+        self._check_pairs()
+        self._check_resize()
+
+    def __repr__(self) -> str:
+        return f"Transform({', '.join(f'{k}={v!r}' for k, v in self.changes().items())})"
+
+    def changes(self) -> dict[str, object]:
+        """Return the fields that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    @property
+    def crop(self) -> tuple[int, int]:
+        """The crop's height and width; zeros if there is none."""
+        return self.crop_size or self.crop_h, self.crop_size or self.crop_w
+
+    @property
+    def normalises(self) -> bool:
+        """Whether pixel values change after cropping."""
+        return bool(self.mean_file or self.mean_value or self.std_value or self.scale != 1)
+
+    @property
+    def resizes_at_random(self) -> bool:
+        """Whether NVCaffe's random resize is on."""
+        return any(name.startswith(_NVCAFFE_RANGES) for name in self.changes())
+
+    def _check_pairs(self) -> None:
+        given = self.changes()
+        for first, second in (
+            ("mean_file", "mean_value"),
+            ("force_color", "force_gray"),
+            ("force_gray", "channel_order"),
+            ("crop_size", "crop_h"),
+            ("crop_size", "crop_w"),
+        ):
+            if first in given and second in given:
+                raise ConfigError(f"{first} and {second} cannot both be set")
+        if bool(self.crop_h) != bool(self.crop_w):
+            raise ConfigError("crop_h and crop_w must be set together")
+        counts = {len(checks.several(values)) for values in (self.mean_value, self.std_value)}
+        if len(counts - {0, 1}) > 1:
+            raise ConfigError("mean_value and std_value are for different numbers of channels")
+        if 0 in checks.several(self.std_value):
+            raise ConfigError("std_value cannot be 0")
+
+    def _check_resize(self) -> None:
+        given = self.changes()
+        ours = [
+            name for name in ("resize", "resize_shorter", "random_resized_crop") if name in given
+        ]
+        if len(ours) + self.resizes_at_random > 1:
+            names = [*ours, "NVCaffe's random resize"]
+            raise ConfigError(f"{names[0]} and {names[1]} cannot both be set")
+        for name, applies, owner in (
+            ("crop_area", self.random_resized_crop, "random_resized_crop"),
+            ("crop_ratio", self.random_resized_crop, "random_resized_crop"),
+            ("interpolation", ours, "resize, resize_shorter or random_resized_crop"),
+        ):
+            if name in given and not applies:
+                raise ConfigError(f"{name} has no effect without {owner}")
+        if ours and min(checks.several(given[ours[0]])) + 2 * self.pad < min(self.crop):
+            raise ConfigError(f"the crop of {self.crop} is larger than {ours[0]}={given[ours[0]]}")
+        for name in _NVCAFFE_RANGES:
+            low, high = getattr(self, f"{name}_lower"), getattr(self, f"{name}_upper")
+            if low and high and low > high:
+                raise ConfigError(f"{name}_lower ({low}) is above {name}_upper ({high})")
+        if bool(self.img_rand_resize_lower) != bool(self.img_rand_resize_upper):
+            raise ConfigError("img_rand_resize_lower and _upper must be set together")
+
+
+def _checked(field: dataclasses.Field[object], value: object) -> object:
+    """Return one field's value in its normal form, which is hashable."""
+    name = field.name
+    if name in _CHOICES:
+        return checks.one_of(name, value, _CHOICES[name])
+    if isinstance(field.default, bool):
+        return checks.switch(name, value)
+    if name in _SIDES or name.startswith("img_rand_resize"):
+        return checks.whole_number(name, value, 0, MAX_SIDE)
+    if name == "random_seed":
+        return checks.whole_number(name, value, -1, 2**63 - 1)
+    if name == "mean_file":
+        if not isinstance(value, str | os.PathLike):
+            raise ConfigError(f"mean_file must be a path, not {type(value).__name__}")
+        return os.fspath(value)
+    if name == "resize":
+        sides = tuple(checks.whole_number(name, n, 1, MAX_SIDE) for n in checks.several(value))
+        if len(sides) > 2:
+            raise ConfigError(f"resize must be a side or (height, width), not {value!r}")
+        return sides * 2 if len(sides) == 1 else sides
+    if not isinstance(field.default, tuple):
+        return checks.real_number(name, value)
+    values = tuple(checks.real_number(name, number) for number in checks.several(value))
+    if name.startswith("crop_") and not (len(values) == 2 and 0 < values[0] <= values[1]):
+        raise ConfigError(f"{name} must be a range (low, high) above 0, not {value!r}")
+    return values
