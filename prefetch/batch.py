@@ -1,0 +1,45 @@
+"""What a layer delivers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from prefetch.native.jit import Array
+from prefetch.sources import Source
+
+PADDING_LABEL = -100  # which PyTorch's losses ignore
+
+
+class Batch:
+    """A batch. It unpacks as `data, label`, and is never overwritten while anything refers to it."""
+
+    __slots__ = ("_source", "data", "index", "label")
+
+    def __init__(self, data: Any, label: Any, index: Array, source: Source) -> None:
+        self.data = data
+        """The samples, contiguous, in the layer's dtype and layout."""
+        self.label = label
+        """A label for each sample, or None if there are none."""
+        self.index = index
+        """Each sample's record number; -1 for padding."""
+        self._source = source
+
+    @property
+    def valid(self) -> Array:
+        """Which rows are samples rather than padding."""
+        return self.index >= 0
+
+    @property
+    def keys(self) -> list[str | None]:
+        """Each sample's key in its source; None for padding."""
+        return [self._source.key(record) if record >= 0 else None for record in self.index.tolist()]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.data, self.label))
+
+    def __getitem__(self, item: int) -> Any:
+        return (self.data, self.label)[item]
+
+    def __repr__(self) -> str:
+        return f"<Batch of {self.data.dtype} {self.data.shape}>"

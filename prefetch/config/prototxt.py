@@ -1,0 +1,116 @@
+"""From a prototxt's data layer to the arguments of `DataLayer`."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prefetch import checks, proto
+from prefetch.config.nets import find_data_layer, layer_type, locate
+from prefetch.config.outline import Field, parse_known
+from prefetch.errors import ConfigError
+from prefetch.transform.spec import PHASES, Transform
+
+log = logging.getLogger("prefetch")
+
+_MOVED_TO_TRANSFORM = ("scale", "mean_file", "crop_size", "mirror")
+_WITHOUT_EFFECT = ("rand_skip", "force_encoded_color")
+_DTYPES = {"FLOAT": "float32", "FLOAT16": "float16"}
+
+
+def read_prototxt(
+    path: str | os.PathLike[str],
+    phase: str = "TRAIN",
+    *,
+    name: str | None = None,
+    stages: str | Sequence[str] = (),
+    level: int = 0,
+) -> dict[str, Any]:
+    """Return the settings of a net's, a solver's or a lone data layer, without opening its data.
+
+    The keys are `DataLayer`'s arguments, and `stored_order` and `batch_scope` if the file has them.
+    """
+    phase, level = (
+        checks.one_of("phase", phase, PHASES),
+        checks.whole_number("level", level, -(2**31)),
+    )
+    net, layer = find_data_layer(
+        Path(path).expanduser(), phase, name, checks.several(stages), level
+    )
+    if layer_type(layer) != "Data":
+        raise layer.error(f"layers of type {layer_type(layer)} are not supported, only Data")
+    _refuse_misspelt_blocks(layer)
+    fields = _values(parse_known(layer, proto.LayerParameter))
+    data, transform = fields.get("data_param", {}), fields.get("transform_param", {})
+    for block in layer.all("data_param"):
+        for setting in block.all(*_MOVED_TO_TRANSFORM, *_WITHOUT_EFFECT):
+            value = data.pop(setting.name)
+            if layer.name == "layers" and setting.name in _MOVED_TO_TRANSFORM:
+                transform[setting.name] = value
+            elif value:
+                log.warning("%s", setting.error(f"{setting.name} has no effect here, as in Caffe"))
+    for values, key in ((data, "source"), (transform, "mean_file")):
+        if key in values:
+            values[key] = locate(values[key], layer.path)
+    element = fields.get("forward_type") or _values(parse_known(net, proto.NetParameter)).get(
+        "default_forward_type", "FLOAT"
+    )
+    try:
+        checked = Transform(**transform)
+    except ConfigError as error:
+        raise (layer.all("transform_param") or [layer])[0].error(str(error)) from None
+    return {
+        **_data_arguments(data),
+        "transform": checked,
+        "phase": fields.get("phase", phase),
+        "dtype": _DTYPES.get(element, element),
+        "labels": len(fields.get("top", ())) != 1,
+    }
+
+
+def _data_arguments(data: dict[str, Any]) -> dict[str, Any]:
+    arguments = {"shuffle": False, **data}
+    arguments.pop("backend", None)
+    if not arguments.get("prefetch"):
+        arguments.pop("prefetch", None)
+    if "cache_bytes" in data:
+        arguments["cache"] = arguments.pop("cache_bytes")
+    counts = ("threads", "parser_threads")
+    if any(name in data for name in counts):  # NVCaffe's manual mode
+        arguments.update({name: data.get(name) or 1 for name in counts})
+    return arguments
+
+
+def _refuse_misspelt_blocks(layer: Field) -> None:
+    """Forks add fields to every layer, but a near miss would drop a whole block unnoticed."""
+    known = list(proto.LayerParameter.DESCRIPTOR.fields_by_name)
+    for field in layer.fields:
+        close = difflib.get_close_matches(field.name, known, n=1, cutoff=0.85)
+        if close and field.name not in known:
+            raise field.error(f"{field.name} is unknown; the nearest known field is {close[0]}")
+        if field.name.endswith("_param") and field.name not in known:
+            log.warning("%s", field.error(f"{field.name} has no effect in a Data layer"))
+
+
+def _values(message: Any) -> dict[str, Any]:
+    """Return the fields that are set, as Python would have been given them."""
+
+    def plain(field: Any, value: Any) -> Any:
+        if field.message_type:
+            return _values(value)
+        if field.enum_type:
+            return field.enum_type.values_by_number[value].name
+        return float(str(np.float32(value))) if field.type == field.TYPE_FLOAT else value
+
+    return {
+        field.name: [plain(field, item) for item in value]
+        if hasattr(value, "append")
+        else plain(field, value)
+        for field, value in message.ListFields()
+    }

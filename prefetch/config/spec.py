@@ -1,0 +1,148 @@
+"""`LayerSpec`: a layer's arguments, checked against each other, with every default decided."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from prefetch import checks, machine
+from prefetch.config.ranks import Ranks, find_ranks
+from prefetch.errors import ConfigError, DeviceError, RecordError, SourceError
+from prefetch.sources import Source, open_source
+from prefetch.transform.backend import DTYPES, LAYOUTS, OutputFormat
+from prefetch.transform.spec import PHASES, Transform
+
+log = logging.getLogger("prefetch")
+
+_MOST_THREADS = 1024
+_DEFAULT_PREFETCH = 4
+_TRANSFORMERS_PER_PARSER = 4
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Everything that the engine needs to know. The names are those of `DataLayer`'s arguments."""
+
+    source: Source
+    batch_size: int
+    transform: Transform
+    phase: str
+    shuffle: bool
+    seed: int
+    output: OutputFormat
+    threads: int
+    parser_threads: int
+    prefetch: int
+    cache: bool | int
+    precache: bool
+    seek_index: bool
+    labels: bool
+    ranks: Ranks
+    shard: bool
+    last_batch: str
+    on_error: str | Callable[[RecordError], object]
+
+    @classmethod
+    def resolve(cls, **given: Any) -> LayerSpec:
+        """Check `DataLayer`'s arguments, and open the source once they are known to be good."""
+        transform = Transform() if given["transform"] is None else given["transform"]
+        if not isinstance(transform, Transform):
+            hint = ": call the recipe" if callable(transform) else ""
+            raise ConfigError(
+                f"transform must be a Transform, not {type(transform).__name__}{hint}"
+            )
+        phase = checks.one_of("phase", given["phase"] or transform.phase or "TRAIN", PHASES)
+        if transform.phase not in (None, phase):
+            raise ConfigError(f"phase is {phase}, but the transform is meant for {transform.phase}")
+        train = phase == "TRAIN"
+
+        def switch(name: str, default: bool = False) -> bool:
+            return default if given[name] is None else checks.switch(name, given[name])
+
+        def count(name: str, default: int) -> int:
+            return (
+                default
+                if given[name] is None
+                else checks.whole_number(name, given[name], 1, _MOST_THREADS)
+            )
+
+        _check_device(given["device"], transform)
+        ranks, shuffle = find_ranks(given["rank"], given["world_size"]), switch("shuffle", train)
+        last_batch = given["last_batch"] or ("drop" if train and shuffle else "partial")
+        threads, on_error = count("threads", machine.usable_cores()), given["on_error"]
+        spec = cls(
+            batch_size=checks.whole_number("batch_size", given["batch_size"], 1),
+            transform=transform,
+            phase=phase,
+            shuffle=shuffle,
+            seed=checks.whole_number("seed", given["seed"], 0, 2**64 - 1),
+            output=_output_format(given["dtype"], given["layout"], transform),
+            threads=threads,
+            parser_threads=count("parser_threads", -(-threads // _TRANSFORMERS_PER_PARSER)),
+            prefetch=count("prefetch", _DEFAULT_PREFETCH),
+            cache=_cache_budget(given["cache"]) or switch("precache"),
+            precache=switch("precache"),
+            seek_index=switch("seek_index"),
+            labels=switch("labels"),
+            ranks=ranks,
+            shard=switch("shard", train or given["rank"] is not None),
+            last_batch=checks.one_of("last_batch", last_batch, ("drop", "partial", "pad")),
+            on_error=on_error
+            if callable(on_error)
+            else checks.one_of("on_error", on_error, ("raise", "skip")),
+            source=_opened(given["source"]),
+        )
+        spec._check_sizes()
+        return dataclasses.replace(spec, seed=int(np.uint64(spec.seed).astype(np.int64)))
+
+    def _check_sizes(self) -> None:
+        records, name = len(self.source), self.source.name
+        ranks = self.ranks.world_size if self.shard else 1
+        if not records:
+            raise SourceError(f"{name}: it holds no records")
+        if ranks > records:
+            raise ConfigError(f"{name} has {records} records, too few for {ranks} ranks")
+        if self.last_batch == "drop" and ranks * self.batch_size > records:
+            raise ConfigError(
+                f"{name} has {records} records, too few to fill a batch_size of {self.batch_size} "
+                f'on {ranks} rank(s): lower it, or pass last_batch="partial"'
+            )
+
+
+def _opened(source: Any) -> Source:
+    if isinstance(source, str | os.PathLike):
+        return open_source(source)
+    if not isinstance(source, Source):
+        raise ConfigError(f"source must be a path or a Source, not {type(source).__name__}")
+    return source
+
+
+def _cache_budget(cache: Any) -> bool | int:
+    if cache is None or isinstance(cache, bool):
+        return bool(cache)
+    whole = int(cache) if isinstance(cache, float) and cache.is_integer() else cache
+    return checks.whole_number("cache (True, or a number of bytes)", whole, 0, 2**48)
+
+
+def _check_device(device: Any, transform: Transform) -> None:
+    kind = checks.one_of("device", str(device or "cpu").partition(":")[0], ("cpu", "cuda"))
+    if kind == "cuda":
+        raise DeviceError("this version has no GPU back end: use device='cpu'")
+    if transform.use_gpu_transform and device is None:
+        log.warning("use_gpu_transform is set; transforming on the CPU")
+
+
+def _output_format(dtype: Any, layout: Any, transform: Transform) -> OutputFormat:
+    # NumPy's and PyTorch's own dtypes are welcome too.
+    name = checks.one_of("dtype", getattr(dtype, "__name__", str(dtype)).rpartition(".")[2], DTYPES)
+    if name == "uint8" and transform.normalises:
+        raise ConfigError("dtype uint8 cannot hold normalised pixels: drop the mean, scale and std")
+    return OutputFormat(
+        name, checks.one_of("layout", layout or transform.forward_packing or "NCHW", LAYOUTS)
+    )

@@ -1,0 +1,74 @@
+"""Shortening Python's switch interval for as long as workers are starved of the GIL.
+
+A worker that returns from native code waits a whole interval (5 ms) if the training thread is busy
+in pure Python, and a JPEG takes less than 1 ms. The interval belongs to the whole process, so it is
+changed only on evidence, and put back once the evidence stops.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+import threading
+import time
+from typing import NamedTuple
+
+SHORT_INTERVAL = 50e-6
+HOLD_SECONDS = 1.0
+_FEWEST_WAITS = 4
+
+_lock = threading.Lock()
+_original: float | None = None  # set while the interval is ours
+_needed_until = 0.0
+
+
+class Clock(NamedTuple):
+    """A reading of the calling thread's counters."""
+
+    wall: float
+    cpu: float
+    waits: int  # times that it blocked, other than on the disk
+
+
+def read_clock() -> Clock:
+    """Read the counters. Only Linux has them for each thread, so elsewhere nothing ever waits."""
+    waits = 0
+    if hasattr(resource, "RUSAGE_THREAD"):
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
+        waits = usage.ru_nvcsw - usage.ru_majflt
+    return Clock(time.perf_counter(), time.thread_time(), waits)
+
+
+def report_work(before: Clock) -> None:
+    """Judge from a finished piece of work whether the calling thread was starved."""
+    global _original, _needed_until
+    now = read_clock()
+    busy, waits = now.cpu - before.cpu, now.waits - before.waits
+    idle, interval = now.wall - before.wall - busy, sys.getswitchinterval()
+    # Each wait for the GIL blocks twice: once for the interval, and once for the hand-over.
+    starved = waits >= _FEWEST_WAITS and idle >= interval * waits / 4 and idle >= busy / 20
+    if starved and os.environ.get("PREFETCH_KEEP_SWITCH_INTERVAL") != "1":
+        with _lock:
+            _needed_until = now.wall + HOLD_SECONDS
+            if _original is None and interval > SHORT_INTERVAL:
+                _original = interval
+                sys.setswitchinterval(SHORT_INTERVAL)
+    else:
+        restore(after_hold=True)
+
+
+def is_shortened() -> bool:
+    """Say whether the interval is ours at the moment."""
+    return _original is not None
+
+
+def restore(*, after_hold: bool) -> None:
+    """Put the interval back, unless the program has set one of its own since."""
+    global _original
+    if _original is None or (after_hold and time.perf_counter() < _needed_until):
+        return
+    with _lock:
+        if _original is not None and abs(sys.getswitchinterval() - SHORT_INTERVAL) < 2e-6:
+            sys.setswitchinterval(_original)
+        _original = None

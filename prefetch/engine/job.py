@@ -1,0 +1,56 @@
+"""The unit of prefetching: one batch, or several small ones, on their way to the consumer."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefetch.engine.schedule import Span
+from prefetch.errors import RecordError
+from prefetch.images.table import Images
+from prefetch.native.jit import Array
+from prefetch.transform.backend import Shape
+
+
+@dataclass
+class Samples:
+    """Records that have been read, probed and planned, and whose pixels are still untouched."""
+
+    epochs: Array
+    positions: Array
+    records: Array
+    labels: Array | None
+    images: Images
+    plans: Array
+    windows: Array
+    uniform: bool  # whether all are sound and give one shape
+
+    def shape(self, row: int) -> Shape:
+        """Return the shape of a sample's output."""
+        plan = self.plans[row]
+        return int(plan["channels"]), int(plan["height"]), int(plan["width"])
+
+
+@dataclass(eq=False)
+class Job:
+    """A parser fills in the samples and blobs; transformers then fill the blobs, a slice each."""
+
+    span: Span
+    rows: int  # samples in each batch
+    samples: Samples = field(init=False)
+    blobs: list[Any] = field(default_factory=list)
+    shapes: list[Shape] = field(default_factory=list)
+    failures: dict[int, list[RecordError]] = field(default_factory=dict)  # by row
+    lost: set[int] = field(default_factory=set)  # the rows for which nothing stands in
+
+    taken: int = 0  # batches already delivered
+    cancelled: bool = False
+    error: BaseException | None = None
+    unfinished: int = 1  # pieces of work
+    signal: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def next_step(self) -> Span:
+        """The first step that has not been delivered."""
+        return Span(self.span.start + self.taken * self.span.size, self.span.size, 1)

@@ -1,0 +1,66 @@
+"""Which positions make up each step, and which of those are this rank's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from prefetch.native.jit import Array
+
+
+class Span(NamedTuple):
+    """Steps of one size that follow each other."""
+
+    start: int  # epoch * number of records + position
+    size: int  # positions in each step, over all ranks
+    steps: int
+
+    @property
+    def end(self) -> int:
+        """Where the next step starts."""
+        return self.start + self.size * self.steps
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The epochs laid end to end, cut into steps. `endless` steps straddle the ends of epochs."""
+
+    length: int
+    batch_size: int
+    rank: int
+    world_size: int
+    last_batch: str
+
+    @property
+    def step_size(self) -> int:
+        """The positions in a full step."""
+        return self.batch_size * self.world_size
+
+    def steps_left(self, position: int) -> int:
+        """Return how many steps iteration takes from a position to the end of its epoch."""
+        whole, tail = divmod(self.length - position, self.step_size)
+        return whole + (tail > 0 and self.last_batch != "drop")
+
+    def span(self, start: int, endless: bool, most_steps: int) -> Span:
+        """Return the steps that come first from `start` on."""
+        if endless:
+            return Span(start, self.step_size, most_steps)
+        left = self.length - start % self.length
+        if left >= self.step_size:
+            return Span(start, self.step_size, min(most_steps, left // self.step_size))
+        if self.last_batch == "drop":
+            return self.span(start + left, endless, most_steps)
+        return Span(start, left, 1)
+
+    def share(self, size: int) -> tuple[int, int]:
+        """Return the offset and number of this rank's positions in a step."""
+        each, extra = divmod(size, self.world_size)
+        return self.rank * each + min(self.rank, extra), each + (self.rank < extra)
+
+    def places(self, span: Span) -> tuple[Array, Array]:
+        """Return the epoch and position of each of this rank's samples."""
+        offset, count = self.share(span.size)
+        starts = np.arange(span.steps) * span.size + (span.start + offset)
+        return np.divmod((starts[:, None] + np.arange(count)).ravel(), self.length)

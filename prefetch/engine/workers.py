@@ -1,0 +1,176 @@
+"""Every thread and queue of the engine.
+
+    submit ─► jobs ─► parsers ─► a queue for each transformer ─► transformers ─► wait
+
+The pipeline submits a job only when the consumer has finished one, and that bounds every queue.
+So nobody ever blocks to put, and no cycle of waits can form.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from prefetch.engine import gil
+from prefetch.engine.job import Job
+from prefetch.errors import PrefetchError
+
+Parse = Callable[[Job], list[slice]]
+Fill = Callable[[Job, slice], None]
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.25
+_JOIN_SECONDS = 5.0  # a thread stuck on a dead disk is left behind rather than waited for
+
+
+class Workers:
+    """Parser and transformer threads. They refer to nothing that would keep a layer alive."""
+
+    def __init__(
+        self, parse: Parse, make_fill: Callable[[], Fill], parsers: int, transformers: int
+    ) -> None:
+        self.parsers, self.transformers = parsers, transformers
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._queues: list[SimpleQueue[tuple[Job, slice] | None]] = []
+        self._queues += [SimpleQueue() for _ in range(transformers)]
+        self._turns = itertools.count()
+        self._lock = threading.Lock()
+        self._stopping = False
+        self._process = os.getpid()
+        self._threads: list[threading.Thread] = []
+        _running.add(self)
+        try:
+            for number in range(parsers):
+                self._start(f"parser-{number}", partial(self._run_parser, parse))
+            for number, queue in enumerate(self._queues):
+                self._start(
+                    f"transformer-{number}", partial(self._run_transformer, make_fill(), queue)
+                )
+        except BaseException:
+            self.stop()
+            raise
+
+    def submit(self, job: Job) -> None:
+        """Start work on a job."""
+        job.signal.acquire()
+        self._jobs.put(job)
+
+    def wait(self, job: Job) -> None:
+        """Return once all work on a job has ended, well or not."""
+        while job.unfinished:
+            if self._process != os.getpid():
+                raise PrefetchError(
+                    "a layer's threads do not survive a fork: create it in the child"
+                )
+            if self._stopping:
+                raise PrefetchError("the layer is closed")
+            job.signal.acquire(timeout=_POLL_SECONDS)
+
+    def stop(self) -> None:
+        """Tell the threads to end. Takes no lock, so a finaliser may call it."""
+        self._stopping = True
+        for _ in range(self.parsers):
+            self._jobs.put(None)
+        for queue in self._queues:
+            queue.put(None)
+
+    def join(self) -> None:
+        """Stop the threads, and wait for each to finish the slice that it is on."""
+        self.stop()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _start(self, name: str, target: Callable[[], None]) -> None:
+        thread = threading.Thread(target=target, name=f"prefetch-{name}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _run_parser(self, parse: Parse) -> None:
+        while job := self._jobs.get():
+            self._attempt(job, partial(self._deal, parse, job))
+            del job  # or its blobs would stay out of the pool while this thread sleeps
+        gil.restore(after_hold=False)
+
+    def _deal(self, parse: Parse, job: Job) -> None:
+        slices = parse(job)
+        job.unfinished += len(slices)
+        for rows in slices:
+            self._queues[next(self._turns) % len(self._queues)].put((job, rows))
+
+    def _run_transformer(self, fill: Fill, queue: SimpleQueue[tuple[Job, slice] | None]) -> None:
+        while task := self._next_task(queue):
+            self._attempt(task[0], partial(fill, *task))
+            del task
+        gil.restore(after_hold=False)
+
+    def _next_task(self, own: SimpleQueue[tuple[Job, slice] | None]) -> tuple[Job, slice] | None:
+        while not self._stopping:
+            # Helping out keeps one slow image, or one descheduled thread, from stalling the rest.
+            queue = own if own.qsize() else max(self._queues, key=SimpleQueue.qsize)
+            with contextlib.suppress(Empty):
+                if queue.qsize():
+                    return queue.get_nowait()
+                return own.get(timeout=gil.HOLD_SECONDS if gil.is_shortened() else None)
+            gil.restore(after_hold=True)
+        return None
+
+    def _attempt(self, job: Job, work: Callable[[], None]) -> None:
+        if self._stopping:
+            return
+        if not job.cancelled:
+            clock = gil.read_clock()
+            try:
+                work()
+            except BaseException as error:  # handed to the consumer
+                job.error = job.error or error
+            gil.report_work(clock)
+        with self._lock:
+            job.unfinished -= 1
+            if not job.unfinished:
+                job.signal.release()
+
+
+_running: weakref.WeakSet[Workers] = weakref.WeakSet()
+
+
+@atexit.register
+def _join_all() -> None:
+    """Keep kernels from running on while the interpreter frees their memory."""
+    for workers in list(_running):
+        workers.join()
+
+
+def in_parallel(
+    length: int, chunk: int, threads: int, make_work: Callable[[], Callable[[range], Result]]
+) -> Generator[Result, None, None]:
+    """Yield the result for each chunk of `range(length)`, in order. Each thread makes a worker."""
+    local = threading.local()
+
+    def run(start: int) -> Result:
+        if not hasattr(local, "work"):
+            local.work = make_work()
+        result: Result = local.work(range(start, min(length, start + chunk)))
+        return result
+
+    with ThreadPoolExecutor(threads, "prefetch-pass") as pool:
+        ahead = []
+        try:
+            for start in range(0, length, chunk):
+                ahead.append(pool.submit(run, start))
+                if len(ahead) > 2 * threads:
+                    yield ahead.pop(0).result()
+            yield from (future.result() for future in ahead)
+        finally:
+            pool.shutdown(cancel_futures=True)

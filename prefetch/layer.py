@@ -1,0 +1,260 @@
+"""`DataLayer`, the one front door."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from prefetch import checks, derived
+from prefetch.batch import Batch
+from prefetch.config import read_prototxt
+from prefetch.config.ranks import find_ranks
+from prefetch.config.spec import LayerSpec
+from prefetch.engine.pipeline import Pipeline
+from prefetch.engine.schedule import Schedule
+from prefetch.errors import ConfigError, PrefetchError, RecordError
+from prefetch.sources import Source, open_source
+from prefetch.transform.spec import Transform
+
+_STATE_VERSION = 1
+
+
+class DataLayer:
+    """Batches from a dataset, prefetched on threads, that depend only on data, settings and seed.
+
+    Call `forward()` for an endless stream as in Caffe, or iterate for one epoch at a time.
+    docs/configuration.md describes the arguments.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | Source,
+        batch_size: int,
+        transform: Transform | None = None,
+        *,
+        phase: str | None = None,
+        shuffle: bool | None = None,
+        seed: int = 0,
+        device: str | None = None,
+        dtype: str = "float32",
+        layout: str | None = None,
+        threads: int | None = None,
+        parser_threads: int | None = None,
+        prefetch: int | None = None,
+        cache: bool | int = False,
+        precache: bool = False,
+        seek_index: bool = True,
+        labels: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        shard: bool | None = None,
+        last_batch: str | None = None,
+        on_error: str | Callable[[RecordError], object] = "raise",
+    ) -> None:
+        spec = self._spec = LayerSpec.resolve(**{k: v for k, v in locals().items() if k != "self"})
+        share = spec.ranks[:2] if spec.shard else (0, 1)
+        self._schedule = Schedule(len(spec.source), spec.batch_size, *share, spec.last_batch)
+        self._epoch = self._position = 0
+        self._restored = False
+        self._iteration = object()  # the token of the one iterator that may still advance
+        pipeline = Pipeline(spec, self._schedule)
+        self._pipeline: Pipeline | None = pipeline
+        self._finaliser = weakref.finalize(self, pipeline.workers.stop)
+        self._shape, self._last_stats = pipeline.shape, pipeline.stats()
+        pipeline.look_ahead(0, endless=False)
+
+    @classmethod
+    def from_prototxt(
+        cls,
+        path: str | os.PathLike[str],
+        phase: str = "TRAIN",
+        *,
+        name: str | None = None,
+        stages: str | Sequence[str] = (),
+        level: int = 0,
+        batch_scope: str | None = None,
+        **overrides: Any,
+    ) -> DataLayer:
+        """Open the data layer of a Caffe net or solver file, or a file with only that layer.
+
+        `name`, `stages` and `level` choose among several. `overrides` replace the file's settings:
+        any argument of `DataLayer`, any field of `Transform`, or `stored_order`.
+        """
+        settings = read_prototxt(path, phase, name=name, stages=stages, level=level)
+        fields = {field.name for field in dataclasses.fields(Transform)}
+        known = {*inspect.signature(cls).parameters, *fields, "stored_order"}
+        for unknown in overrides.keys() - known:
+            raise ConfigError(
+                f"{unknown} is unknown; the nearest setting is {checks.nearest(unknown, known)}"
+            )
+        settings.update({key: value for key, value in overrides.items() if key not in fields})
+        if changes := {key: value for key, value in overrides.items() if key in fields}:
+            settings["transform"] = dataclasses.replace(settings["transform"], **changes)
+        for required in ("source", "batch_size"):
+            if required not in settings:
+                raise ConfigError(f"{path}: the data layer has no {required}: pass {required}=")
+        scope = settings.pop("batch_scope", None)
+        if batch_scope or "batch_size" not in overrides:
+            settings["batch_size"] = _batch_of_one_rank(path, settings, batch_scope or scope)
+        order = settings.pop("stored_order", None)
+        if order and not isinstance(settings["source"], Source):
+            settings["source"] = open_source(settings["source"], stored_order=order)
+        return cls(**settings)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of a full batch of the first record; without a crop, later ones may differ."""
+        return self._shape
+
+    @property
+    def layout(self) -> str:
+        """The order of a batch's axes: "NCHW" or "NHWC"."""
+        return self._spec.output.layout
+
+    @property
+    def source(self) -> Source:
+        """The dataset."""
+        return self._spec.source
+
+    @property
+    def transform(self) -> Transform:
+        """What is done to each image."""
+        return self._spec.transform
+
+    @property
+    def epoch(self) -> int:
+        """The number of the current epoch, from 0."""
+        return self._epoch
+
+    def forward(self) -> Batch:
+        """Return the next full batch of the epochs laid end to end."""
+        return self._next(endless=True)
+
+    def __len__(self) -> int:
+        """Return the number of batches in an epoch, which is the same on every rank."""
+        return self._schedule.steps_left(0)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Start a new epoch, or go on with the one that `load_state_dict` restored."""
+        self._running()
+        if self._position and not self._restored:
+            self._epoch, self._position = self._epoch + 1, 0
+        self._iteration = object()
+        return _Epoch(self, self._iteration, self._epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch, unless a restored position lies in it."""
+        epoch = checks.whole_number("epoch", epoch, 0)
+        if not (self._restored and epoch == self._epoch):
+            self._move_to(epoch, 0, restored=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch delivered. It is the same on every rank."""
+        return {
+            "version": _STATE_VERSION,
+            "epoch": self._epoch,
+            "position": self._position,
+            **self._identity(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved position. Thread counts, batch size and world size may differ."""
+        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
+            raise ConfigError(f"not a layer's state of version {_STATE_VERSION}: {state!r:.200}")
+        for key, ours in self._identity().items():
+            if state.get(key) != ours:
+                raise ConfigError(
+                    f"the state has {key} {state.get(key)!r}, and this layer has {ours!r}"
+                )
+        position = checks.whole_number("position", state.get("position"), 0, self._schedule.length)
+        self._move_to(checks.whole_number("epoch", state.get("epoch"), 0), position, restored=True)
+
+    def stats(self) -> dict[str, Any]:
+        """Return counts, seconds spent in each stage, thread counts, and the limiting stage."""
+        pipeline = self._pipeline
+        return pipeline.stats() if pipeline else dict(self._last_stats)
+
+    def close(self) -> None:
+        """Stop the threads and free the buffers. Batches that are still held stay valid."""
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline:
+            self._finaliser.detach()
+            pipeline.close()
+            self._last_stats = pipeline.stats()
+
+    def __enter__(self) -> DataLayer:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<DataLayer {self._spec.phase} {self._shape} from {self.source.name!r}>"
+
+    def _running(self) -> Pipeline:
+        if self._pipeline is None:
+            raise PrefetchError("the layer is closed")
+        return self._pipeline
+
+    def _next(self, endless: bool) -> Batch:
+        pipeline, length = self._running(), self._schedule.length
+        step = pipeline.wait_for(self._epoch * length + self._position, endless)
+        # An epoch lasts until something after its last record is asked for.
+        self._epoch, last = divmod(step.end - 1, length)
+        self._position, self._restored = last + 1, False
+        return pipeline.take(endless)
+
+    def _move_to(self, epoch: int, position: int, restored: bool) -> None:
+        self._epoch, self._position, self._restored = epoch, position, restored
+        self._iteration = object()
+        self._running().look_ahead(epoch * self._schedule.length + position, endless=False)
+
+    def _identity(self) -> dict[str, Any]:
+        source, length = self.source, self._schedule.length
+        keys = [source.key(index) for index in (0, length // 2, length - 1)]
+        dataset = derived.fingerprint(keys)[:16]
+        return {
+            "seed": self._spec.seed,
+            "shuffle": self._spec.shuffle,
+            "records": length,
+            "dataset": dataset,
+        }
+
+
+class _Epoch(Iterator[Batch]):
+    """One pass over a layer. Unlike a generator, it can go on after raising for a bad record."""
+
+    def __init__(self, layer: DataLayer, token: object, epoch: int) -> None:
+        self._layer: DataLayer | None = layer
+        self._token, self._epoch = token, epoch
+
+    def __next__(self) -> Batch:
+        layer = self._layer
+        if layer is None:
+            raise StopIteration
+        if layer._iteration is not self._token:
+            raise PrefetchError("this iterator is stale: the layer has since begun another epoch")
+        if layer._epoch == self._epoch:
+            if layer._schedule.steps_left(layer._position):
+                return layer._next(endless=False)
+            layer._epoch, layer._position, layer._restored = self._epoch + 1, 0, False
+        self._layer = None
+        raise StopIteration
+
+
+def _batch_of_one_rank(
+    path: str | os.PathLike[str], settings: dict[str, Any], scope: str | None
+) -> int:
+    size = checks.whole_number("batch_size", settings["batch_size"], 1)
+    ranks = find_ranks(settings.get("rank"), settings.get("world_size"))
+    if scope is None and ranks.world_size > 1:
+        raise ConfigError(
+            f"{path}: with {ranks.world_size} ranks, say whether batch_size {size} is for each "
+            'rank, as in BVLC Caffe, or each host, as in NVCaffe: pass batch_scope="rank" or "host"'
+        )
+    per_host = checks.one_of("batch_scope", scope or "rank", ("rank", "host")) == "host"
+    return -(-size // ranks.local_size) if per_host else size
