@@ -1,0 +1,1 @@
+"""The `prefetch` command: arguments in, a tool called, its result printed."""

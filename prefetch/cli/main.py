@@ -1,0 +1,155 @@
+"""The command's arguments, and how it ends."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import re
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+from prefetch import __version__, recipes
+from prefetch.cli import commands
+from prefetch.errors import PrefetchError
+from prefetch.transform.backend import DTYPES, LAYOUTS
+
+_CAFFE_SWITCHES = "gray|shuffle|check_size|encoded"
+_CAFFE_OPTIONS = "backend|resize_width|resize_height|encode_type"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    words = sys.argv[1:] if arguments is None else arguments
+    options = _parser().parse_args([flag for word in words for flag in _from_gflags(word)])
+    logging.basicConfig(format="prefetch: %(message)s", level=logging.WARNING)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that tools tidy up
+    try:
+        return int(options.command(options) or 0)
+    except (PrefetchError, OSError, MemoryError) as error:
+        print(f"prefetch: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("prefetch: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _from_gflags(word: str) -> list[str]:
+    """Respell Caffe's flags, which take one dash or two, `=false` and a `no` prefix."""
+    if switch := re.fullmatch(
+        rf"--?(no)?({_CAFFE_SWITCHES})(?:=(?i:(1|t|true|y|yes)|(0|f|false|n|no)))?", word
+    ):
+        return [] if switch[1] or switch[4] else [f"--{switch[2]}"]
+    return [f"-{word}" if re.fullmatch(rf"-({_CAFFE_OPTIONS})(=.*)?", word) else word]
+
+
+def _flag(parser: argparse.ArgumentParser, name: str, help_text: str, **details: object) -> None:
+    """Add an option under both spellings: Caffe's underscores, and hyphens."""
+    spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+    parser.add_argument(*spellings, help=help_text, **details)  # type: ignore[arg-type]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "prefetch", description="A Caffe-style prefetching data engine."
+    )
+    parser.add_argument("--version", action="version", version=f"prefetch {__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(
+        command: Callable[[argparse.Namespace], int | None], example: str
+    ) -> argparse.ArgumentParser:
+        name, summary = command.__name__, command.__doc__
+        epilog = f"example: prefetch {name} {example}"
+        subparser = subparsers.add_parser(name, help=summary, description=summary, epilog=epilog)
+        subparser.set_defaults(command=command)
+        return subparser
+
+    demo = add(commands.demo, "--out batch.png")
+    _flag(demo, "out", "the picture to write (%(default)s)", default="prefetch-demo.png")
+    _flag(demo, "seconds", "how long to stream (%(default)s)", type=float, default=2)
+
+    run = add(commands.run, "train_val.prototxt --phase TEST")
+    _add_layer_arguments(run)
+    _flag(run, "seconds", "how long to measure (%(default)s)", type=float, default=5)
+    _flag(run, "json", "print JSON", action="store_true")
+
+    preview = add(commands.preview, "train_lmdb --recipe imagenet_train --out crops.png")
+    _add_layer_arguments(preview)
+    _flag(preview, "out", "the picture to write (%(default)s)", default="preview.png")
+    _flag(preview, "count", "how many samples (%(default)s)", type=int, default=32)
+
+    convert = add(
+        commands.convert, "--resize_height 256 --resize_width 256 images/ train.txt train_lmdb"
+    )
+    convert.add_argument(
+        "root", help="the folder that names are relative to, or a folder of classes"
+    )
+    convert.add_argument("list_file", nargs="?", help="lines of `name label`")
+    convert.add_argument("database", help="the LMDB to create")
+    _flag(convert, "gray", "store one channel instead of BGR", action="store_true")
+    _flag(convert, "shuffle", "shuffle the list first", action="store_true")
+    _flag(convert, "seed", "the seed of that shuffle (%(default)s)", type=int, default=0)
+    _flag(convert, "resize_height", "warp to this height", type=int, default=0)
+    _flag(convert, "resize_width", "and this width", type=int, default=0)
+    _flag(convert, "check_size", "stop unless all images have one shape", action="store_true")
+    _flag(convert, "encoded", "store image files instead of pixels", action="store_true")
+    _flag(convert, "encode_type", "in this format, such as jpg or png", default="")
+    _flag(convert, "apply_exif", "turn photographs upright", action="store_true")
+    _flag(convert, "backend", "only lmdb", type=str.lower, choices=["lmdb"])
+    _flag(convert, "threads", "default: the usable cores", type=int)
+
+    mean = add(commands.mean, "train_lmdb mean.binaryproto")
+    mean.add_argument("source", help="the dataset")
+    mean.add_argument("out", nargs="?", help="the mean file to write")
+    _flag(mean, "resize", "give all records this size first", type=int, nargs=2, metavar=("H", "W"))
+    _flag(mean, "force_color", "decode grey images to three channels", action="store_true")
+    _flag(mean, "backend", "only lmdb", type=str.lower, choices=["lmdb"])
+
+    info = add(commands.info, "train_lmdb")
+    info.add_argument("source", help="a dataset, or a prototxt for its data layer's settings too")
+    _add_layer_choice(info)
+    _flag(info, "json", "print JSON", action="store_true")
+
+    index = add(commands.index, "train_lmdb")
+    index.add_argument("source", help="a dataset, or a prototxt that names one")
+    _add_layer_choice(index)
+    _flag(index, "threads", "default: the usable cores", type=int)
+    return parser
+
+
+def _add_layer_choice(parser: argparse.ArgumentParser) -> None:
+    _flag(
+        parser,
+        "phase",
+        "default: the recipe's, else TRAIN",
+        type=str.upper,
+        choices=["TRAIN", "TEST"],
+    )
+    _flag(parser, "name", "which of a prototxt's data layers")
+    _flag(parser, "stage", "a stage of the net; may be repeated", action="append", default=[])
+    _flag(parser, "level", "the level of the net", type=int, default=0)
+
+
+def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help="a net, solver or layer prototxt, or a dataset")
+    _add_layer_choice(parser)
+    _flag(parser, "source", "a dataset to use instead of the prototxt's")
+    _flag(parser, "recipe", "a transform to use instead of the prototxt's", choices=recipes.__all__)
+    _flag(
+        parser,
+        "stored_order",
+        "the channel order of raw records",
+        type=str.upper,
+        choices=["BGR", "RGB"],
+    )
+    _flag(parser, "batch_size", "default: the prototxt's, else 64", type=int)
+    _flag(parser, "threads", "transformer threads", type=int)
+    _flag(parser, "parser_threads", "parser threads", type=int)
+    _flag(parser, "seed", "the seed of order and augmentation", type=int)
+    _flag(parser, "dtype", "the element type of batches", choices=DTYPES)
+    _flag(parser, "layout", "the order of their axes", type=str.upper, choices=LAYOUTS)
+    _flag(parser, "cache", "keep decoded pixels", action="store_true", default=None)
+    _flag(parser, "on_error", "what to do with a bad record", choices=["raise", "skip"])

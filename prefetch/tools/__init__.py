@@ -1,0 +1,10 @@
+"""The work behind the `prefetch` command, as library functions."""
+
+from prefetch.tools.convert import convert
+from prefetch.tools.index import build_index
+from prefetch.tools.info import describe
+from prefetch.tools.mean import compute_mean, save_mean
+from prefetch.tools.preview import preview
+from prefetch.tools.throughput import measure
+
+__all__ = ["build_index", "compute_mean", "convert", "describe", "measure", "preview", "save_mean"]

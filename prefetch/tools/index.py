@@ -1,0 +1,74 @@
+"""Building the JPEG seek index ahead of the first epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from prefetch import checks, machine
+from prefetch.engine.reader import read_records
+from prefetch.engine.workers import in_parallel
+from prefetch.errors import RecordError, SourceError
+from prefetch.images.decode import whole_windows
+from prefetch.images.jpeg.decode import CAUSES, JpegDecoder
+from prefetch.images.jpeg.index import SeekIndex
+from prefetch.sources import Source
+from prefetch.tools.common import PathLike, opened, progress_bar
+
+_CHUNK = 16
+
+
+class IndexReport(NamedTuple):
+    """What `build_index` found."""
+
+    path: Path | None  # None if no record needs an index
+    index_bytes: int
+    jpegs: int  # the records whose scans could be walked
+    jpeg_bytes: int
+    errors: list[RecordError]
+
+
+def build_index(
+    source: PathLike | Source, *, threads: int | None = None, progress: bool = False
+) -> IndexReport:
+    """Walk every JPEG that the dataset's index lacks, and add it."""
+    dataset = opened(source)
+    if not dataset.fingerprint:
+        raise SourceError(f"{dataset.name} has no fingerprint to keep an index under")
+    index = SeekIndex(dataset.fingerprint, len(dataset))
+    threads = (
+        machine.usable_cores()
+        if threads is None
+        else checks.whole_number("threads", threads, 1, 1024)
+    )
+
+    def make_work() -> Callable[[range], tuple[int, list[int], dict[int, str]]]:
+        decoder = JpegDecoder(index)
+
+        def work(numbers: range) -> tuple[int, list[int], dict[int, str]]:
+            records = np.arange(numbers.start, numbers.stop)
+            images, _ = read_records(dataset, records)
+            jobs, _ = decoder.prepare(images, whole_windows(images, 1), records)
+            verdicts = enumerate(jobs["verdict"].tolist())
+            causes = {**images.failures, **{row: CAUSES[v] for row, v in verdicts if v in CAUSES}}
+            sizes = images.rows["size"][jobs["walked"] > 0].tolist()
+            return len(numbers), sizes, {numbers[row]: causes[row] for row in sorted(causes)}
+
+        return work
+
+    jpegs, jpeg_bytes, errors = 0, 0, []
+    with progress_bar(len(dataset), progress) as bar:
+        for count, sizes, causes in in_parallel(len(dataset), _CHUNK, threads, make_work):
+            if not index.writable:
+                raise SourceError(f"cannot write the index {index.path}")
+            jpegs, jpeg_bytes = jpegs + len(sizes), jpeg_bytes + sum(sizes)
+            errors += [
+                RecordError(dataset.name, dataset.key(n), n, why) for n, why in causes.items()
+            ]
+            bar.update(count)
+    if not index.path.exists():
+        return IndexReport(None, 0, jpegs, jpeg_bytes, errors)
+    return IndexReport(index.path, index.path.stat().st_size, jpegs, jpeg_bytes, errors)
