@@ -12,7 +12,7 @@ PADDING_LABEL = -100  # which PyTorch's losses ignore
 
 
 class Batch:
-    """A batch. It unpacks as `data, label`, and is never overwritten while anything refers to it."""
+    """Unpacks as `data, label`, and is never overwritten while anything refers to it."""
 
     __slots__ = ("_source", "data", "index", "label")
 

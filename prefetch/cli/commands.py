@@ -39,7 +39,7 @@ def demo(options: Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         images, database = Path(scratch, "images"), Path(scratch, "lmdb")
         print(
-            "Drawing 256 JPEGs, and converting them to LMDB (a first run also compiles kernels)",
+            "Drawing 256 JPEGs and converting them to LMDB (a first run also compiles kernels)",
             flush=True,
         )
         draw_shapes(images, 256)
@@ -47,9 +47,8 @@ def demo(options: Namespace) -> None:
         with DataLayer(database, 32, recipes.imagenet_train(), rank=0, world_size=1) as layer:
             tools.preview(layer, options.out)
             _print_throughput(layer, tools.measure(layer, options.seconds))
-    print(
-        f"Saved a batch as {options.out} ({', '.join(f'{i} is {c}' for i, c in enumerate(classes))})"
-    )
+    print(f"Saved a batch as {options.out}")
+    _print_labels(classes)
 
 
 def run(options: Namespace) -> None:
@@ -81,9 +80,7 @@ def convert(options: Namespace) -> None:
     skipped = f"; skipped {len(result.skipped):,} unreadable" if result.skipped else ""
     print(f"Wrote {result.written:,} records to {options.database}{skipped}")
     if result.classes:
-        print(
-            f"Labels: {_abridged([f'{label} is {name}' for label, name in enumerate(result.classes)])}"
-        )
+        _print_labels(result.classes)
 
 
 def mean(options: Namespace) -> None:
@@ -190,10 +187,13 @@ def _print_throughput(layer: DataLayer, stats: dict[str, Any]) -> None:
     threads = f"{stats['parser_threads']} parser(s) and {stats['threads']} transformer(s)"
     print(f"{stats['images_per_second']:,.0f} images/s in batches of {layer.shape}, with {threads}")
     for stage in ("read", "decode", "transform"):
-        print(
-            f"  {stage:9} {1e6 * stats[f'{stage}_seconds'] / max(1, stats['images']):9.1f} us per image"
-        )
+        each = 1e6 * stats[f"{stage}_seconds"] / max(1, stats["images"])
+        print(f"  {stage:9} {each:9.1f} us per image")
     print(f"Limited by {_ADVICE[stats['bottleneck']]}")
+
+
+def _print_labels(classes: list[str]) -> None:
+    print("Labels:", _abridged([f"{label} is {name}" for label, name in enumerate(classes)]))
 
 
 def _abridged(items: list[str]) -> str:

@@ -17,6 +17,7 @@ from prefetch.engine.schedule import Schedule
 from prefetch.engine.transformer import MOST_SUBSTITUTES, Resources
 from prefetch.errors import RecordError, SourceError
 from prefetch.images.table import Kind
+from prefetch.native.jit import Array, brief_kernel
 
 log = logging.getLogger("prefetch")
 
@@ -62,8 +63,7 @@ class Assembler:
             job.blobs.append(blob)
             places.append((address, math.prod(shape) * self._itemsize))
         if rows:
-            starts, sizes = np.array(places).T[:, :, None]
-            job.samples.plans["target"] = (starts + sizes * np.arange(rows)).ravel()
+            _set_targets(job.samples.plans, np.array(places))
         self._shared.meters.add_read(time.perf_counter() - started)
         return self._slices(rows * steps)
 
@@ -95,7 +95,7 @@ class Assembler:
         self._shared.meters.images += min(job.rows, len(batch.index))
         return batch
 
-    def _only(self, batch: Batch, kept: np.ndarray, pad: bool) -> Batch:
+    def _only(self, batch: Batch, kept: Array, pad: bool) -> Batch:
         """Move the kept rows to the front, and drop or blank the rest."""
         data, count = batch.data, len(kept)
         data[:count] = data[kept]
@@ -139,3 +139,12 @@ class Assembler:
             )
         if meters.skipped <= _SKIPS_LOGGED or meters.skipped % _SKIPS_LOGGED == 0:
             log.warning("skipped (%d so far) %s", meters.skipped, error)
+
+
+@brief_kernel
+def _set_targets(plans: Array, blobs: Array) -> None:
+    """Give each plan its address, from each blob's address and the size of a sample in it."""
+    rows = len(plans) // len(blobs)
+    for step in range(len(blobs)):
+        for row in range(rows):
+            plans[step * rows + row].target = blobs[step, 0] + row * blobs[step, 1]

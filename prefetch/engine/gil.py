@@ -29,23 +29,25 @@ class Clock(NamedTuple):
     wall: float
     cpu: float
     waits: int  # times that it blocked, other than on the disk
+    consumer_waited: float
 
 
-def read_clock() -> Clock:
+def read_clock(consumer_waited: float) -> Clock:
     """Read the counters. Only Linux has them for each thread, so elsewhere nothing ever waits."""
     waits = 0
     if hasattr(resource, "RUSAGE_THREAD"):
         usage = resource.getrusage(resource.RUSAGE_THREAD)
         waits = usage.ru_nvcsw - usage.ru_majflt
-    return Clock(time.perf_counter(), time.thread_time(), waits)
+    return Clock(time.perf_counter(), time.thread_time(), waits, consumer_waited)
 
 
-def report_work(before: Clock) -> None:
+def report_work(before: Clock, now: Clock) -> None:
     """Judge from a finished piece of work whether the calling thread was starved."""
     global _original, _needed_until
-    now = read_clock()
     busy, waits = now.cpu - before.cpu, now.waits - before.waits
-    idle, interval = now.wall - before.wall - busy, sys.getswitchinterval()
+    # A consumer that is waiting for a batch is not what holds the GIL.
+    idle = now.wall - before.wall - max(busy, now.consumer_waited - before.consumer_waited)
+    interval = sys.getswitchinterval()
     # Each wait for the GIL blocks twice: once for the interval, and once for the hand-over.
     starved = waits >= _FEWEST_WAITS and idle >= interval * waits / 4 and idle >= busy / 20
     if starved and os.environ.get("PREFETCH_KEEP_SWITCH_INTERVAL") != "1":

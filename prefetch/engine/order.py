@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from prefetch.native.draws import Operation, epoch_key, integer, mix, sample_key
-from prefetch.native.jit import Array, kernel, signed
+from prefetch.native.jit import Array, brief_kernel, signed
 
 Order = Callable[[int, Array, Array, int], Array]
 """From (seed, epochs, positions, number of records) to record numbers."""
@@ -29,7 +29,7 @@ def shuffled_order(seed: int, epochs: Array, positions: Array, length: int) -> A
     return records
 
 
-@kernel
+@brief_kernel
 def _permute(
     seed: int, epochs: Array, positions: Array, length: int, half_bits: int, records: Array
 ) -> None:
@@ -47,7 +47,7 @@ def _permute(
         records[i] = value
 
 
-@kernel
+@brief_kernel
 def substitute(seed: int, epoch: int, position: int, attempt: int, length: int) -> int:
     """Return the record that stands in for a bad one."""
     return integer(sample_key(seed, epoch, position, Operation.SUBSTITUTE), attempt, 0, length - 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from functools import partial
 from typing import Any
@@ -25,7 +24,7 @@ from prefetch.transform.mean import Normalisation
 from prefetch.transform.plan import Planner
 
 # Small batches travel in groups, so that Python's share of the work stays small.
-_JOB_BYTES, _MOST_STEPS_PER_JOB = 12 << 20, 64
+_JOB_BYTES, _MOST_STEPS_PER_JOB = 16 << 20, 64
 
 
 class Pipeline:
@@ -74,9 +73,7 @@ class Pipeline:
         """Wait until the first step from `start` on is ready, and return it."""
         job = self.look_ahead(start, endless)
         if job.unfinished:
-            began = time.perf_counter()
             self.workers.wait(job)
-            self._shared.meters.wait_seconds += time.perf_counter() - began
         if job.error:
             self._flush()  # so that asking again tries again
             raise job.error
@@ -94,6 +91,7 @@ class Pipeline:
     def stats(self) -> dict[str, Any]:
         """Return the totals so far, and the thread counts."""
         totals, workers, cache = self._shared.meters.totals(), self.workers, self._shared.cache
+        totals["wait_seconds"] = workers.consumer_waited()
         return {
             **totals,
             **summarise(totals, workers.parsers, workers.transformers),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prefetch.native.jit import Array
+from prefetch.native.jit import Array, brief_kernel
 
 
 class Span(NamedTuple):
@@ -62,5 +62,14 @@ class Schedule:
     def places(self, span: Span) -> tuple[Array, Array]:
         """Return the epoch and position of each of this rank's samples."""
         offset, count = self.share(span.size)
-        starts = np.arange(span.steps) * span.size + (span.start + offset)
-        return np.divmod((starts[:, None] + np.arange(count)).ravel(), self.length)
+        epochs, positions = np.empty((2, span.steps * count), np.int64)
+        _fill_places(span.start + offset, span.size, count, self.length, epochs, positions)
+        return epochs, positions
+
+
+@brief_kernel
+def _fill_places(
+    start: int, stride: int, count: int, length: int, epochs: Array, positions: Array
+) -> None:
+    for i in range(len(epochs)):
+        epochs[i], positions[i] = divmod(start + i // count * stride + i % count, length)

@@ -16,7 +16,7 @@ class Meters:
         self._lock = threading.Lock()
         self.started = time.perf_counter()
         self.batches = self.images = self.skipped = 0
-        self.read_seconds = self.decode_seconds = self.transform_seconds = self.wait_seconds = 0.0
+        self.read_seconds = self.decode_seconds = self.transform_seconds = 0.0
         self.seconds_per_sample = 0.0  # a transformer's, lately; 0 until it is known
 
     def add_read(self, seconds: float) -> None:
@@ -37,7 +37,7 @@ class Meters:
     def totals(self) -> dict[str, Any]:
         """Return every total."""
         names = ("batches", "images", "skipped")
-        stages = ("read_seconds", "decode_seconds", "transform_seconds", "wait_seconds")
+        stages = ("read_seconds", "decode_seconds", "transform_seconds")
         elapsed = time.perf_counter() - self.started
         return {**{name: getattr(self, name) for name in names + stages}, "seconds": elapsed}
 

@@ -46,6 +46,7 @@ class Workers:
         self._turns = itertools.count()
         self._lock = threading.Lock()
         self._stopping = False
+        self._waiting = 0.0, 0.0  # the total of past waits, and when the present one began
         self._process = os.getpid()
         self._threads: list[threading.Thread] = []
         _running.add(self)
@@ -67,14 +68,24 @@ class Workers:
 
     def wait(self, job: Job) -> None:
         """Return once all work on a job has ended, well or not."""
-        while job.unfinished:
-            if self._process != os.getpid():
-                raise PrefetchError(
-                    "a layer's threads do not survive a fork: create it in the child"
-                )
-            if self._stopping:
-                raise PrefetchError("the layer is closed")
-            job.signal.acquire(timeout=_POLL_SECONDS)
+        waited = self.consumer_waited()
+        try:
+            self._waiting = waited, time.perf_counter()
+            while job.unfinished:
+                if self._process != os.getpid():
+                    raise PrefetchError(
+                        "threads do not survive a fork: make the layer in the child"
+                    )
+                if self._stopping:
+                    raise PrefetchError("the layer is closed")
+                job.signal.acquire(timeout=_POLL_SECONDS)
+        finally:
+            self._waiting = self.consumer_waited(), 0.0
+
+    def consumer_waited(self) -> float:
+        """Return the seconds spent in `wait` so far."""
+        earlier, since = self._waiting
+        return earlier + (time.perf_counter() - since if since else 0)
 
     def stop(self) -> None:
         """Tell the threads to end. Takes no lock, so a finaliser may call it."""
@@ -130,12 +141,12 @@ class Workers:
         if self._stopping:
             return
         if not job.cancelled:
-            clock = gil.read_clock()
+            clock = gil.read_clock(self.consumer_waited())
             try:
                 work()
             except BaseException as error:  # handed to the consumer
                 job.error = job.error or error
-            gil.report_work(clock)
+            gil.report_work(clock, gil.read_clock(self.consumer_waited()))
         with self._lock:
             job.unfinished -= 1
             if not job.unfinished:

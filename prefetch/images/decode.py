@@ -23,10 +23,9 @@ class Decoder:
 
     def decode(self, images: Images, windows: Array, records: Array) -> None:
         """Replace each probed file by upright pixels that cover its window, or fail it."""
-        kinds = images.rows["kind"].tolist()
-        if max(kinds) < _ENCODED:
+        if not images.holds(Kind.ENCODED, Kind.JPEG):
             return
-        probed = images.rows.copy()
+        kinds, probed = images.rows["kind"].tolist(), images.copy().rows
         if _JPEG in kinds:
             self._jpeg.decode(images, windows, records)
         for row, kind in enumerate(kinds):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from prefetch.images.table import Kind
-from prefetch.native.jit import Array, Row, inlined, kernel
+from prefetch.native.jit import Array, Row, brief_kernel, inlined
 
 
 @inlined
@@ -35,7 +35,7 @@ def stored_window(image: Row, window: Row) -> tuple[int, int, int, int]:
     return top, left, window.height + 0, window.width + 0
 
 
-@kernel
+@brief_kernel
 def turn_upright(decoded: Array, probed: Array, windows: Array) -> None:
     """Apply the orientation of each probed file to the pixels that were decoded from it."""
     for i in range(len(decoded)):

@@ -16,6 +16,8 @@ _PNG_PIXELS, _PNG_TRANSPARENCY, _PNG_EXIF = 0x49444154, 0x74524E53, 0x65584966
 
 def probe(images: Images, apply_exif: bool) -> None:
     """Give each encoded row its channels and upright size, or fail it."""
+    if not images.holds(Kind.ENCODED):
+        return
     frames, unsettled = np.empty(1, header.FRAME), np.empty(len(images.rows), np.int64)
     count = _probe_common(images.rows, apply_exif, frames, unsettled)
     for row in unsettled[:count].tolist():

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from prefetch.native.jit import Array, Row, address_of, array_at, inlined
+from prefetch.native.jit import Array, Row, address_of, array_at, brief_kernel, inlined
 
 
 class Kind(IntEnum):
@@ -69,13 +69,23 @@ class Images:
         return cls(np.zeros(count, IMAGE), list(owners))
 
     def part(self, rows: slice) -> Images:
-        """Return a copy of some rows, for one thread to work on."""
+        """Return a view of some rows, for one thread to work on."""
         failures = {
             row - rows.start: cause
             for row, cause in self.failures.items()
             if rows.start <= row < rows.stop
         }
-        return Images(self.rows[rows].copy(), [self.owners], failures)
+        return Images(self.rows[rows], [self.owners], failures)
+
+    def holds(self, *kinds: Kind) -> bool:
+        """Say whether any row is of one of these kinds."""
+        present = _kinds_present(self.rows)
+        return any(present >> kind & 1 for kind in kinds)
+
+    def copy(self) -> Images:
+        """Return a table of its own over the same images."""
+        # NumPy copies a structured array field by field, and bytes all at once.
+        return Images(self.rows.view(np.uint8).copy().view(IMAGE), [self.owners])
 
     def fail(self, row: int, cause: str) -> None:
         """Take a row out of all further work."""
@@ -107,6 +117,14 @@ class Images:
         address, _, *strides, kind, channels, height, width = self.rows[row].item()[:9]
         typestr = "<f4" if kind == Kind.FLOATS else "|u1"
         return array_at(address, (channels, height, width), self.owners, typestr, tuple(strides))
+
+
+@brief_kernel
+def _kinds_present(images: Array) -> int:
+    present = 0
+    for image in images:
+        present |= 1 << image.kind
+    return present
 
 
 @inlined

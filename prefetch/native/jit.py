@@ -28,21 +28,30 @@ _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wra
 
 def _digest_of_kernel_sources() -> str:
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    marks = (b"@kernel", b"@helper", b"@inlined", b"@intrinsic", b"(IntEnum)")
+    marks = (b"@kernel", b"@brief_kernel", b"@helper", b"@inlined", b"@intrinsic", b"(IntEnum)")
     return f"{zlib.crc32(b''.join(s for s in sources if any(m in s for m in marks))):08x}"
 
 
 _DIGEST = _digest_of_kernel_sources()
 
 
-def kernel(function: Function) -> Function:
-    """Compile an entry point: called from Python, run without the GIL, cached on disk."""
+def _entry_point(function: Function, nogil: bool) -> Function:
     # Numba checks only the kernel's own file, and would miss a change to a helper in another.
     function.__qualname__ += f"_{_DIGEST}"
-    compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
+    compiled: Any = numba.njit(nogil=nogil, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no writable folder: compile in each process
         compiled.enable_caching()
     return cast("Function", compiled)
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls, to run without the GIL. It is cached on disk."""
+    return _entry_point(function, nogil=True)
+
+
+def brief_kernel(function: Function) -> Function:
+    """Compile a kernel that keeps the GIL: one that ends sooner than the GIL could be won back."""
+    return _entry_point(function, nogil=False)
 
 
 def helper(function: Function) -> Function:

@@ -91,7 +91,7 @@ class CacheClient:
     def serve(self, images: Images, plans: Array, records: Array) -> None:
         """Point rows at kept pixels, first adding those that fit, and trim their plans to match."""
         cache = self._cache
-        fresh, kept_plans = Images(images.rows.copy(), [images.owners]), plans.copy()
+        fresh, kept_plans = images.copy(), plans.copy()
         windows = np.zeros(len(plans), WINDOW)
         shared = (records, cache.fixed_resize, cache.table, cache.arena, fresh.rows, kept_plans)
         if _look_up(images.rows, plans, *shared, cache.fixed_crop, windows):

@@ -14,7 +14,7 @@ import numpy as np
 from prefetch.images.orientation import flips
 from prefetch.images.table import MAX_PIXELS, WINDOW, Images, Kind, Order
 from prefetch.native.draws import Operation, integer, sample_key
-from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed
+from prefetch.native.jit import Array, Row, brief_kernel, helper, inlined, signed
 from prefetch.transform import geometry
 from prefetch.transform.filters import Filter, axes_of, needed_range
 from prefetch.transform.mean import Normalisation
@@ -153,7 +153,7 @@ def _rules_of(t: Transform, norm: Normalisation) -> dict[str, object]:
     }
 
 
-@kernel
+@brief_kernel
 def _draw_plans(
     images: Array, epochs: Array, positions: Array, all_rules: Array, plans: Array, windows: Array
 ) -> bool:

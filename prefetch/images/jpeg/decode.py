@@ -15,7 +15,7 @@ from prefetch.images.jpeg.index import ADDITION, SeekIndex
 from prefetch.images.jpeg.prepare import JOB, prepare_jpegs
 from prefetch.images.jpeg.scan import FEW_STRAY_BYTES, Verdict
 from prefetch.images.table import Images, Kind, Order
-from prefetch.native.jit import Array, kernel, start_of
+from prefetch.native.jit import Array, brief_kernel, start_of
 from prefetch.native.scratch import Scratch, aligned
 
 CAUSES = {
@@ -66,7 +66,7 @@ class JpegDecoder:
                 images.fail(row, f"damaged or unsupported JPEG: {error}")
 
 
-@kernel
+@brief_kernel
 def _place(jobs: Array, windows: Array, images: Array, starts: Array, arena: Array) -> int:
     """Point each row at the place where its pixels are going to be; return the size needed."""
     at = 0

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from prefetch.images.table import Images, Kind
-from prefetch.native.jit import Array
+from prefetch.native.jit import Array, brief_kernel
 from prefetch.native.scratch import Scratch
 from prefetch.transform.backend import OutputFormat
 from prefetch.transform.cpu.library_resize import resize_with_libraries
@@ -51,10 +51,17 @@ class CpuExecutor:
 
     def execute(self, images: Images, plans: Array) -> None:
         """Resize each image, and write it to its plan's target."""
-        if np.count_nonzero(plans["filter"]):
+        if _any_resize(plans):
             resize_with_libraries(images, plans)
             images.owners.append(self._resized.run(partial(resample_images, images.rows, plans)))
-        kinds = images.rows["kind"].astype(np.uint8).tobytes()
         for kind, like in _ZEROS.items():
-            if kind in kinds:
+            if images.holds(kind):
                 self._tiles.run(partial(write_samples, images.rows, plans, self._constants, like))
+
+
+@brief_kernel
+def _any_resize(plans: Array) -> bool:
+    filters = 0
+    for plan in plans:
+        filters |= plan.filter
+    return filters != 0
