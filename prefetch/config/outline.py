@@ -6,6 +6,7 @@ can skip unknown names, but only all of them and in silence, and it cannot skip 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,7 +44,12 @@ class Field:
 
     def word(self, name: str) -> str:
         """Return an inner field's value without its quotes; empty if it is absent."""
-        return next(((inner.value or "").strip("'\"") for inner in self.all(name)), "")
+        for inner in self.all(name):
+            if inner.value and inner.value.startswith(_QUOTES):
+                with contextlib.suppress(text_format.ParseError):
+                    return str(text_format.Tokenizer([inner.value]).ConsumeString())
+            return inner.value or ""
+        return ""
 
     def error(self, message: str) -> ConfigError:
         """Return an error that points at this field."""

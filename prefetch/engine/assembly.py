@@ -22,7 +22,7 @@ from prefetch.native.jit import Array, brief_kernel
 log = logging.getLogger("prefetch")
 
 # A slice should dwarf the cost of handing it over, yet keep its pixels in the cache.
-_SHORTEST_SLICE, _LONGEST_SLICE = 0.001, 0.008
+_SHORTEST_SLICE, _LONGEST_SLICE = 0.001, 0.02
 _SKIPS_ALWAYS_ALLOWED, _SHARE_OF_SKIPS_ALLOWED = 100, 0.25
 _SKIPS_LOGGED = 100
 
@@ -65,15 +65,17 @@ class Assembler:
         if rows:
             _set_targets(job.samples.plans, np.array(places))
         self._shared.meters.add_read(time.perf_counter() - started)
-        return self._slices(rows * steps)
+        return self._slices(rows * steps, job.urgent)
 
-    def _slices(self, total: int) -> list[slice]:
+    def _slices(self, total: int, urgent: bool) -> list[slice]:
+        """Cut a job into as few slices as keep every transformer busy."""
         each = self._shared.meters.seconds_per_sample or (1e-3 if self.first_is_encoded else 5e-5)
+        threads = self._spec.threads
+        hands = threads if urgent else math.ceil(2 * threads / self._spec.prefetch)
         seconds = total * each
-        wanted = max(
-            seconds / _LONGEST_SLICE, min(self._spec.threads, seconds / _SHORTEST_SLICE), 1
+        count = min(
+            total, int(max(seconds / _LONGEST_SLICE, min(hands, seconds / _SHORTEST_SLICE), 1))
         )
-        count = min(total, int(wanted))
         return [slice(total * i // count, total * (i + 1) // count) for i in range(count)]
 
     def collect(self, job: Job, step: int, endless: bool) -> Batch:

@@ -38,6 +38,7 @@ class Job:
 
     span: Span
     rows: int  # samples in each batch
+    urgent: bool  # whether no job is ahead of it, so that the consumer is waiting
     samples: Samples = field(init=False)
     blobs: list[Any] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)

@@ -64,7 +64,7 @@ class Pipeline:
             span = wanted  # one step only, so that the first batch comes soon
             if jobs:
                 span = self._schedule.span(jobs[-1].span.end, endless, self._most_steps)
-            job = Job(span, self._schedule.share(span.size)[1])
+            job = Job(span, self._schedule.share(span.size)[1], urgent=not jobs)
             self.workers.submit(job)
             jobs.append(job)
         return jobs[0]

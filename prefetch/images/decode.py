@@ -10,9 +10,7 @@ from prefetch.images.jpeg.index import SeekIndex
 from prefetch.images.orientation import turn_upright
 from prefetch.images.probe import probe
 from prefetch.images.table import WINDOW, Images, Kind, Order
-from prefetch.native.jit import Array
-
-_ENCODED, _JPEG = Kind.ENCODED.value, Kind.JPEG.value
+from prefetch.native.jit import Array, brief_kernel
 
 
 class Decoder:
@@ -23,15 +21,14 @@ class Decoder:
 
     def decode(self, images: Images, windows: Array, records: Array) -> None:
         """Replace each probed file by upright pixels that cover its window, or fail it."""
-        if not images.holds(Kind.ENCODED, Kind.JPEG):
-            return
-        kinds, probed = images.rows["kind"].tolist(), images.copy().rows
-        if _JPEG in kinds:
+        jpegs, others, turned = _survey(images.rows)
+        probed = images.copy().rows if turned else None
+        if jpegs:
             self._jpeg.decode(images, windows, records)
-        for row, kind in enumerate(kinds):
-            if kind == _ENCODED:
+        if others:
+            for row in np.flatnonzero(images.rows["kind"] == Kind.ENCODED).tolist():
                 _decode_whole(images, row, int(windows["channels"][row]))
-        if any(probed["orientation"].tolist()):
+        if probed is not None:
             turn_upright(images.rows, probed, windows)
 
     def decode_file(self, contents: bytes, channels: int, apply_exif: bool = False) -> Array:
@@ -43,6 +40,17 @@ class Decoder:
         if images.failures:
             raise ValueError(images.failures[0])
         return images.pixels(0)
+
+
+@brief_kernel
+def _survey(images: Array) -> tuple[bool, bool, bool]:
+    """Say whether there are JPEGs, other files, and files to turn upright."""
+    jpegs = others = turned = False
+    for image in images:
+        jpegs |= image.kind == Kind.JPEG
+        others |= image.kind == Kind.ENCODED
+        turned |= image.orientation > 1
+    return jpegs, others, turned
 
 
 def whole_windows(images: Images, channels: int) -> Array:

@@ -1,4 +1,4 @@
-"""Images other than ordinary JPEGs: Pillow reads their headers, and OpenCV gives Caffe's pixels.
+"""Images other than ordinary JPEGs: Pillow reads their headers, and OpenCV or Pillow their pixels.
 
 Both are imported on first use, since raw and JPEG datasets need neither.
 """
@@ -25,7 +25,9 @@ def read_header(data: Array, apply_exif: bool) -> tuple[int, int, int, int]:
             (width, height), mode = image.size, image.mode.partition(";")[0]
             channels = 1 if mode in _GREY_MODES else 4 if image.has_transparency_data else 3
             # The base class's method, as PNG's own decodes the whole picture to search its tail.
-            tags = Image.Image.getexif(image) if apply_exif else {}
+            # A TIFF's orientation is part of the format, and Pillow has applied it already.
+            wanted = apply_exif and image.format != "TIFF"
+            tags = Image.Image.getexif(image) if wanted else {}
             return channels, height, width, tags.get(_ORIENTATION_TAG, 0)
     except UnidentifiedImageError:
         raise ValueError(
@@ -37,6 +39,14 @@ def read_header(data: Array, apply_exif: bool) -> tuple[int, int, int, int]:
 
 def decode(data: Array, channels: int) -> Array:
     """Return uint8 pixels of shape (height, width, channels), in BGR(A) and as stored."""
+    start = data[:4096].tobytes()
+    # OpenCV gives Caffe's pixels, but garbles a damaged TIFF in silence and blends animations.
+    if start.startswith((b"\x89PNG", b"RIFF", b"BM", b"P")) and b"acTL" not in start:
+        return _with_opencv(data, channels)
+    return decode_with_pillow(data, channels)
+
+
+def _with_opencv(data: Array, channels: int) -> Array:
     import cv2
 
     flags = {1: cv2.IMREAD_GRAYSCALE, 3: cv2.IMREAD_COLOR, 4: cv2.IMREAD_UNCHANGED}[channels]
@@ -53,14 +63,20 @@ def decode(data: Array, channels: int) -> Array:
     return np.atleast_3d(pixels)
 
 
-def decode_unusual_jpeg(data: Array, shape: tuple[int, int, int]) -> Array:
-    """Decode a JPEG with rare sampling factors, shrunk to `shape` by the decoder."""
+def decode_with_pillow(data: Array, channels: int, shrink: int = 1) -> Array:
+    """Decode as `decode` does. A JPEG's decoder may also shrink it."""
     from PIL import Image
 
+    mode = {1: "L", 3: "RGB", 4: "RGBA"}[channels]
     try:
-        with Image.open(io.BytesIO(data.data), formats=["JPEG"]) as image:
-            mode, shrink = "L" if shape[2] == 1 else "RGB", round(image.width / shape[1])
+        with Image.open(io.BytesIO(data.data), formats=(*_FORMATS, "JPEG")) as image:
             image.draft(mode, (image.width // shrink, image.height // shrink))
-            return np.atleast_3d(np.asarray(image.convert(mode)))[..., ::-1]
-    except OSError as error:
-        raise ValueError(str(error)) from error
+            if image.mode in ("I", "F"):
+                raise ValueError("images of 32-bit numbers are not supported")
+            narrow: Image.Image = image
+            if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255
+                narrow = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            pixels = np.atleast_3d(np.asarray(narrow.convert(mode)))
+    except Exception as error:
+        raise ValueError(f"cannot decode the image: {error}") from error
+    return pixels if channels == 1 else pixels.take([2, 1, 0, 3][:channels], axis=2)

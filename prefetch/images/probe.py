@@ -8,7 +8,7 @@ from prefetch.images import other_formats
 from prefetch.images.jpeg import header
 from prefetch.images.table import MAX_PIXELS, Images, Kind, Order
 from prefetch.native import simd
-from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed, view
+from prefetch.native.jit import Array, Row, brief_kernel, helper, inlined, kernel, signed, view
 
 _PNG_SIGNATURE, _PNG_HEADER = 0x89504E47, 0x49484452
 _PNG_PIXELS, _PNG_TRANSPARENCY, _PNG_EXIF = 0x49444154, 0x74524E53, 0x65584966
@@ -16,7 +16,7 @@ _PNG_PIXELS, _PNG_TRANSPARENCY, _PNG_EXIF = 0x49444154, 0x74524E53, 0x65584966
 
 def probe(images: Images, apply_exif: bool) -> None:
     """Give each encoded row its channels and upright size, or fail it."""
-    if not images.holds(Kind.ENCODED):
+    if not _any_file(images.rows):
         return
     frames, unsettled = np.empty(1, header.FRAME), np.empty(len(images.rows), np.int64)
     count = _probe_common(images.rows, apply_exif, frames, unsettled)
@@ -37,6 +37,14 @@ def probe(images: Images, apply_exif: bool) -> None:
                 )
         except ValueError as error:
             images.fail(row, str(error))
+
+
+@brief_kernel
+def _any_file(images: Array) -> bool:
+    found = False
+    for image in images:
+        found |= image.kind == Kind.ENCODED
+    return found
 
 
 @kernel

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from prefetch.native.jit import Array, Row, address_of, array_at, brief_kernel, inlined
+from prefetch.native.jit import Array, Row, address_of, array_at, inlined
 
 
 class Kind(IntEnum):
@@ -77,11 +77,6 @@ class Images:
         }
         return Images(self.rows[rows], [self.owners], failures)
 
-    def holds(self, *kinds: Kind) -> bool:
-        """Say whether any row is of one of these kinds."""
-        present = _kinds_present(self.rows)
-        return any(present >> kind & 1 for kind in kinds)
-
     def copy(self) -> Images:
         """Return a table of its own over the same images."""
         # NumPy copies a structured array field by field, and bytes all at once.
@@ -117,14 +112,6 @@ class Images:
         address, _, *strides, kind, channels, height, width = self.rows[row].item()[:9]
         typestr = "<f4" if kind == Kind.FLOATS else "|u1"
         return array_at(address, (channels, height, width), self.owners, typestr, tuple(strides))
-
-
-@brief_kernel
-def _kinds_present(images: Array) -> int:
-    present = 0
-    for image in images:
-        present |= 1 << image.kind
-    return present
 
 
 @inlined

@@ -106,15 +106,16 @@ def _weight(axis: Axis, distance: float) -> float:
 
 
 @helper
-def weigh_taps(axis: Axis, origin: int, starts: Array, weights: Array) -> None:
-    """Give each kept pixel its first source pixel, counted from `origin`, and `tap_count` weights.
+def weigh_taps(axis: Axis, spans: Array, weights: Array) -> int:
+    """Give each kept pixel a start in `needed_range`, a count, and `tap_count` weights.
 
-    Rounding the running total makes each pixel's weights add up to exactly `UNIT_WEIGHT`.
+    Returns the largest count. Rounding the running total makes each pixel's weights add up to
+    exactly `UNIT_WEIGHT`.
     """
-    taps, narrowing = tap_count(axis), 1.0 / _stretch(axis)
+    origin, taps, narrowing, most = needed_range(axis)[0], tap_count(axis), 1.0 / _stretch(axis), 0
     for i in range(axis.kept):
         first, end, centre = _reach(axis, axis.first + i)
-        starts[i] = first - origin
+        spans[2 * i], spans[2 * i + 1], most = first - origin, end - first, max(most, end - first)
         total = running = 0.0
         for pixel in range(first, end):
             total += _weight(axis, (pixel + 0.5 - centre) * narrowing)
@@ -124,3 +125,16 @@ def weigh_taps(axis: Axis, origin: int, starts: Array, weights: Array) -> None:
                 running += _weight(axis, (first + tap + 0.5 - centre) * narrowing)
             rounded = int(np.floor(running * unit + 0.5))
             weights[i * taps + tap], given = rounded - given, rounded
+    return most
+
+
+@inlined
+def rows_go_first(down: Axis, across: Axis) -> bool:
+    """Say whether to resample horizontally before vertically.
+
+    The other order is quicker. But a cubic overshoots and is clipped between the passes, so for it
+    the order shows, and we take Pillow's.
+    """
+    fewer_rows = down.box_size - down.resized
+    mostly_vertical = fewer_rows > max(0, 2 * (across.box_size - across.resized))
+    return down.filter == Filter.BICUBIC and not mostly_vertical

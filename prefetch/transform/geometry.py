@@ -12,9 +12,10 @@ from prefetch.native.jit import Row, helper
 _TRIES = 10
 
 # The decoder's 1/2, 1/4 and 1/8 are close to a box filter. They are used on large photographs
-# only, and only so far that our own filter still shrinks every possible crop this many times.
+# only, and only if every possible crop is reduced at least this many times. Our own filter then
+# does enough of the work to keep sharp pictures within half a level of Pillow's, on average.
 _CAMERA_PIXELS = 2_000_000
-_SHRINK_LEFT_TO_FILTER = 1.75
+_REDUCTION_FOR_HALF, _REDUCTION_FOR_QUARTER, _REDUCTION_FOR_EIGHTH = 5.2, 11.6, 28.0
 
 
 @helper
@@ -74,7 +75,6 @@ def decoder_shrink(image: Row, plan: Row, rules: Row) -> int:
         reduction = min(
             reduction, math.sqrt(pixels * rules.crop_area[0] * narrowest) / rules.resize[0]
         )
-    shrink = 1
-    while shrink < 8 and reduction >= 2 * shrink * _SHRINK_LEFT_TO_FILTER:
-        shrink *= 2
-    return shrink
+    if reduction < _REDUCTION_FOR_QUARTER:
+        return 1 if reduction < _REDUCTION_FOR_HALF else 2
+    return 4 if reduction < _REDUCTION_FOR_EIGHTH else 8

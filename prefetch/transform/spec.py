@@ -149,7 +149,9 @@ class Transform:
         ):
             if name in given and not applies:
                 raise ConfigError(f"{name} has no effect without {owner}")
-        if ours and min(checks.several(given[ours[0]])) + 2 * self.pad < min(self.crop):
+        sides = (checks.several(given[ours[0]]) * 2)[:2] if ours else ()
+        crop = (min(self.crop),) * 2 if self.resize_shorter else self.crop
+        if any(side + 2 * self.pad < wanted for side, wanted in zip(sides, crop, strict=False)):
             raise ConfigError(f"the crop of {self.crop} is larger than {ours[0]}={given[ours[0]]}")
         for name in _NVCAFFE_RANGES:
             low, high = getattr(self, f"{name}_lower"), getattr(self, f"{name}_upper")

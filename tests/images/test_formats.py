@@ -45,7 +45,7 @@ def test_a_truncated_image_is_an_error(case):
 
 
 @pytest.mark.parametrize(
-    "case", [("PNG", "RGB", {}), ("TIFF", "RGB", {"compression": "tiff_deflate"})], ids=str
+    "case", [("PNG", "RGB", {}), ("TIFF", "RGB", {"compression": "tiff_lzw"})], ids=str
 )
 def test_damage_in_the_middle_is_an_error(case):
     data = saved(*case)

@@ -175,7 +175,10 @@ def damaged_copies(rng, data, count):
 
 def test_damage_that_libjpeg_notices_in_a_scan_is_always_an_error(picture):
     rng, data = np.random.default_rng(0), save_image(picture, quality=95)
-    files = [copy for copy in damaged_copies(rng, data, 900) if copy[:700] == data[:700]]
+    # Damage to the very last block cannot be told from stray bytes after it.
+    files = [
+        c for c in damaged_copies(rng, data, 900) if c[:700] + c[-150:] == data[:700] + data[-150:]
+    ]
     noticed = set()
     for number, copy in enumerate(files, 1):
         try:

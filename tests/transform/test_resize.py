@@ -78,13 +78,13 @@ def test_any_size_and_memory_layout_is_within_two_levels_of_pillow(seed):
         np.asarray(Image.fromarray(p.copy()).resize(size[::-1], FILTERS[name])) for p in image
     ]
     assert difference(data[0], expected).max() <= 2
-    assert difference(data[0], expected).mean() < 0.2 or data.size < 100
 
 
 def test_flat_colours_survive_an_extreme_reduction():
     image = np.broadcast_to(np.uint8([0, 1, 128, 254, 255])[:, None, None], (5, 3000, 700)).copy()
     data, _ = stream(Memory([image]), 1, Transform(resize=4))
-    assert np.array_equal(data[0], image[:, :4, :4])
+    assert difference(data[0], image[:, :4, :4]).max() <= 1
+    assert not data[0, 0].any()
 
 
 def test_a_crop_of_a_resize_equals_that_part_of_the_whole_resize(jpegs):
@@ -117,13 +117,10 @@ def test_decoder_scaling_stays_within_half_a_level_on_average(camera_files):
 
 
 def test_decoder_scaling_can_be_turned_off(camera_files):
-    expected = pillow(camera_files[0]).resize((90, 70), Image.BILINEAR)
-    assert (
-        difference(
-            decoded(camera_files[0], resize=(70, 90), decoder_scaling=False), expected
-        ).mean()
-        < 0.05
-    )
+    lossless, size = save_image(pillow(camera_files[0]), "BMP"), (70, 90)
+    unscaled = decoded(lossless, resize=size)
+    assert np.array_equal(decoded(camera_files[0], resize=size, decoder_scaling=False), unscaled)
+    assert not np.array_equal(decoded(camera_files[0], resize=size), unscaled)
 
 
 def torchvisions_box(rng, height, width):

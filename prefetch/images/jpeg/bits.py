@@ -8,7 +8,6 @@ import numpy as np
 
 from prefetch.images.jpeg.header import FIRST_RESTART
 from prefetch.native import simd
-from prefetch.native.draws import Key, mix
 from prefetch.native.jit import Array, helper, inlined, signed
 
 Word: TypeAlias = Any  # a uint64 whose first bit is its highest
@@ -65,14 +64,13 @@ def _copy_until_ff(source: Array, at: int, target: Array, to: int) -> int:
 
 
 @helper
-def unstuff(data: Array, bits: Array) -> tuple[int, int, Key]:
-    """Copy a scan without its stuffing and restart markers; `bits` must be at least as long.
+def unstuff(data: Array, bits: Array, ends: Array) -> tuple[int, int]:
+    """Copy a scan without its stuffing and restart markers, noting where each interval ends.
 
-    Returns the copy's length, the offset of the marker that ended the scan (or the length of
-    `data`), and a hash of where the restart markers were.
+    Returns the number of intervals, and the offset of the marker that ended the scan (or the
+    length of `data`). `bits` must be as long as `data`, and `ends` over half as long.
     """
     at = size = restarts = 0
-    places = np.uint64(0)
     while True:
         count = _copy_until_ff(data, at, bits, size)
         end, size = at + count, size + count
@@ -83,9 +81,10 @@ def unstuff(data: Array, bits: Array) -> tuple[int, int, Key]:
             continue
         while at < len(data) and data[at] == 0xFF:  # a marker may be preceded by fill bytes
             at += 1
+        ends[restarts] = size
         if at >= len(data) or data[at] != FIRST_RESTART + restarts % 8:
-            return size, end, places
-        at, restarts, places = at + 1, restarts + 1, mix(places, size)
+            return restarts + 1, end
+        at, restarts = at + 1, restarts + 1
 
 
 @helper

@@ -12,12 +12,13 @@ import numpy as np
 
 from prefetch.images.jpeg import header, scan
 from prefetch.images.jpeg.bits import copy_bits, peek, put, stuff
+from prefetch.images.jpeg.scan import Scan
 from prefetch.native.jit import Array, Row, helper, inlined, signed
 
 HEADER_GROWTH = 256  # the most by which a rewritten header is longer than the original
 _DC_SIZES = 12  # a difference has 0 to 11 bits
 _COMMENT = 0xFE
-_ROOM_FOR_AN_MCU = 64
+_SLACK = 64  # bytes; writers run a little past their last bit
 
 
 class Workspace(NamedTuple):
@@ -59,12 +60,13 @@ def finish(out: Array, at: int) -> int:
 
 
 @helper
-def write_header(data: Array, work: Workspace, size: tuple[int, int], cut: bool, out: Array) -> int:
+def write_header(data: Array, work: Workspace, region: Row, out: Array) -> int:
     """Copy the segments up to the scan, less whatever only makes libjpeg warn; return the end.
 
-    The header of a `cut` has no restart interval, and DC tables that can encode any difference.
+    The header of a cut has no restart interval, and DC tables that can encode any difference.
     """
     frame, at, end = work.frames[0], append(out, 0, data[:2]), 2
+    cut = region.height * region.width < frame.height * frame.width
     while end < frame.data_at:
         marker, body, end = header.next_segment(data, end)
         is_metadata = marker == _COMMENT or (
@@ -77,8 +79,8 @@ def write_header(data: Array, work: Workspace, size: tuple[int, int], cut: bool,
         to = at + 4
         at = append(out, at, data[body - 4 : end])
         if body == frame.frame_at:
-            _put16(out, to + 1, size[0])
-            _put16(out, to + 3, size[1])
+            _put16(out, to + 1, region.height)
+            _put16(out, to + 3, region.width)
         elif marker == header.JFIF and end - body >= 14 and data[body + 4] == 0:
             out[to + 5] = 1  # the major version
         elif marker == header.ADOBE and end - body >= 12 and data[body + 11]:
@@ -137,48 +139,36 @@ def _put_dc(codes: Array, difference: int, out: Array, position: int) -> int:
 
 
 @helper
-def _copy_run(
-    data: Array, work: Workspace, bits: Array, spacing: int, checkpoints: Array, limit: int,
-    out: Array, position: int,
-) -> int:  # fmt: skip
+def _copy_run(jpeg: Scan, work: Workspace, limit: int, out: Array, position: int) -> int:
     """Append MCUs from the cursor up to `limit` or a restart. Return the next position, or -1."""
-    frame, cursor, end = work.frames[0], work.cursors[0], 8 * (len(bits) - scan.OVERRUN)
-    stop = min(limit, scan.pass_restart(frame, cursor))
+    frame, cursor, end = jpeg.frame, work.cursors[0], 8 * (len(jpeg.bits) - scan.OVERRUN)
+    stop, room = min(limit, scan.pass_restart(jpeg, cursor)), 8 * (len(out) - _SLACK)
     for component in range(frame.components):
         start = cursor.position
         if start > end:
             return -1
-        difference, length = scan.read_dc(data, frame, work.tables, component, peek(bits, start))
+        difference, length = scan.read_dc(jpeg, component, peek(jpeg.bits, start))
         difference += cursor.dc[component] - work.last_dc[component]
         position = _put_dc(work.dc_codes[frame.dc_table[component]], difference, out, position)
-        cursor.position, change = scan.walk_blocks(data, frame, work.tables, bits, component, start)
+        cursor.position, change = scan.walk_blocks(jpeg, component, start)
         cursor.dc[component] += change
         if component == frame.components - 1:  # the rest of the run follows unchanged
             cursor.mcu += 1
-            scan.jump_towards(cursor, stop, spacing, checkpoints)
-            if not scan.walk_to(data, frame, work.tables, bits, cursor, stop):
+            if not scan.seek(jpeg, cursor, stop):
                 return -1
-        grown = position + cursor.position - start
-        if (
-            position < 0
-            or not start < cursor.position <= end
-            or grown > 8 * (len(out) - _ROOM_FOR_AN_MCU)
-        ):
+        if position < 0 or not start < cursor.position <= min(end, start + room - position):
             return -1
-        position = copy_bits(bits, start + length, cursor.position, out, position)
+        position = copy_bits(jpeg.bits, start + length, cursor.position, out, position)
     for component in range(frame.components):
         work.last_dc[component] = cursor.dc[component]
     return position
 
 
 @helper
-def write_cut(
-    data: Array, work: Workspace, bits: Array, spacing: int, checkpoints: Array, region: Row,
-    spare: Array, out: Array,
-) -> int:  # fmt: skip
+def write_cut(jpeg: Scan, work: Workspace, region: Row, spare: Array, out: Array) -> int:
     """Write the JPEG of a region, whose corner is an MCU's. Return its size, or 0 to give up."""
-    frame, cursor = work.frames[0], work.cursors[0]
-    at = write_header(data, work, (signed(region.height), signed(region.width)), True, out)
+    frame, cursor = jpeg.frame, work.cursors[0]
+    at = write_header(jpeg.data, work, region, out)
     first_row, across = region.top // frame.mcu_height, -(-region.width // frame.mcu_width)
     scan.rewind(cursor)
     for component in range(frame.components):
@@ -186,13 +176,10 @@ def write_cut(
     position = 0
     for row in range(first_row, first_row - (-region.height // frame.mcu_height)):
         first = row * frame.mcus_across + region.left // frame.mcu_width
-        scan.jump_towards(cursor, first, spacing, checkpoints)
-        if not scan.walk_to(data, frame, work.tables, bits, cursor, first):
+        if not scan.seek(jpeg, cursor, first):
             return 0
         while cursor.mcu < first + across:
-            position = _copy_run(
-                data, work, bits, spacing, checkpoints, first + across, spare, position
-            )
+            position = _copy_run(jpeg, work, first + across, spare, position)
             if position < 0:
                 return 0
     put(spare, position, ~np.uint64(0))  # the last byte is padded with ones

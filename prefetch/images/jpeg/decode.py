@@ -19,8 +19,8 @@ from prefetch.native.jit import Array, brief_kernel, start_of
 from prefetch.native.scratch import Scratch, aligned
 
 CAUSES = {
-    Verdict.CUT_SHORT.value: "truncated or damaged JPEG: its data ends before the picture does",
-    Verdict.DAMAGED.value: "damaged JPEG: its Huffman codes do not add up to the picture",
+    Verdict.CUT_SHORT.value: "truncated JPEG: its data ends before the picture does",
+    Verdict.DAMAGED.value: "damaged or truncated JPEG: its codes do not add up to the picture",
 }
 _UNTIDY = Verdict.UNTIDY.value
 _STRAY_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
@@ -61,7 +61,7 @@ class JpegDecoder:
                 continue
             shape = (-(-height // shrink), -(-width // shrink), channels)
             try:
-                _decode(files[start:end], shape, pixels[at:], verdict != _UNTIDY, walked)
+                _decode(files[start:end], shape, pixels[at:], shrink, verdict != _UNTIDY, walked)
             except ValueError as error:
                 images.fail(row, f"damaged or unsupported JPEG: {error}")
 
@@ -89,7 +89,7 @@ def _place(jobs: Array, windows: Array, images: Array, starts: Array, arena: Arr
 
 
 def _decode(
-    data: Array, shape: tuple[int, int, int], out: Array, strict: bool, walked: bool
+    data: Array, shape: tuple[int, int, int], out: Array, shrink: int, strict: bool, walked: bool
 ) -> None:
     colours = "BGR" if shape[2] == 3 else "GRAY"
     try:
@@ -98,7 +98,7 @@ def _decode(
         )
     except ValueError as error:
         if "subsampling" in str(error):  # valid, but outside what TurboJPEG's interface can name
-            found = other_formats.decode_unusual_jpeg(data, shape)
+            found = other_formats.decode_with_pillow(data, shape[2], shrink)
         elif not walked:
             found = _decode_without_stray_bytes(data.tobytes(), shape, colours, str(error))
         else:

@@ -25,7 +25,7 @@ from prefetch.native.jit import Array, Row, helper, inlined, kernel, start_of, v
 log = logging.getLogger("prefetch")
 
 # An entry is int64s: these fields, then the checkpoints.
-CHECKSUM, JPEG_CHECKSUM, VERDICT, SCAN_BYTES, FIELDS = range(5)
+CHECKSUM, JPEG_CHECKSUM, VERDICT, SCAN_END, FIELDS = range(5)
 SMALLEST_JPEG = 4096  # a smaller one is walked as quickly as it is looked up
 _JPEG_BYTES_PER_CHECKPOINT = 200  # so that checkpoints take 4% of its size
 _SIZE_BITS = 24

@@ -8,7 +8,7 @@ from prefetch.images.jpeg import cut, index, scan
 from prefetch.images.jpeg.bits import unstuff
 from prefetch.images.jpeg.cut import Workspace
 from prefetch.images.jpeg.header import parse_header
-from prefetch.images.jpeg.scan import Verdict
+from prefetch.images.jpeg.scan import Scan, Verdict
 from prefetch.images.orientation import stored_window
 from prefetch.images.table import Kind
 from prefetch.native.checksum import checksum
@@ -54,73 +54,70 @@ def prepare_jpegs(
         if image.kind == Kind.JPEG:
             largest = max(largest, image.size)
             needed += _output_room(image.size) + aligned(index.entry_room(image.size))
-    shared = aligned(largest + 2 * scan.OVERRUN)
-    if needed + 2 * shared > len(arena):
-        return needed + 2 * shared
-    at = 2 * shared
+    shared = 4 * aligned(largest + 2 * scan.OVERRUN)
+    if needed + shared > len(arena):
+        return needed + shared
+    at = shared
     for i in range(len(images)):
-        image, job = images[i], jobs[i]
+        image, job, addition = images[i], jobs[i], additions[i]
         job.row = i if image.kind == Kind.JPEG else -1
         if job.row < 0:
             continue
-        entry = view(start_of(arena) + at, index.entry_room(image.size) // 8, np.int64)
-        job.start = at + aligned(8 * len(entry))
+        addition.address = start_of(arena) + at
+        job.start = at + aligned(index.entry_room(image.size))
         at = job.start + _output_room(image.size)
-        bits, spare, out = arena[:shared], arena[shared : 2 * shared], arena[job.start : at - _TAIL]
-        size = _prepare(
-            image, windows[i], descriptor, work, additions[i], entry, job, bits, spare, out
-        )
+        data, frame = view(image.address, image.size, np.uint8), work.frames[0]
+        if not parse_header(data, frame):
+            job.verdict = Verdict.DAMAGED.value
+            continue
+        job.shrink = windows[i].shrink
+        job.channels = 1 if frame.components == 1 else windows[i].channels
+        job.walked = frame.walkable and len(data) < scan.MOST_SCAN_BYTES
+        out, size, end = arena[job.start : at - _TAIL], 0, len(data)
+        if job.walked:
+            cutting = _choose_region(image, windows[i], frame, job)
+            size, end = _check(data, cutting, descriptor, work, addition, job, arena[:shared], out)
+        if not size and job.verdict <= Verdict.UNTIDY:
+            job.top, job.left, job.height, job.width = 0, 0, frame.height, frame.width
+            size = cut.append(
+                out, cut.write_header(data, work, job, out), data[frame.data_at : end]
+            )
+            size = cut.finish(out, size) if job.walked else size
         job.end = job.start + size + (_TAIL if job.walked else 0)
     return at
 
 
 @helper
-def _prepare(
-    image: Row, window: Row, descriptor: int, work: Workspace, addition: Row, entry: Array,
-    job: Row, bits: Array, spare: Array, out: Array,
-) -> int:  # fmt: skip
-    """Write the JPEG that the decoder is to see, and return its size."""
-    data, frame = view(image.address, image.size, np.uint8), work.frames[0]
-    if not parse_header(data, frame):
-        job.verdict = Verdict.DAMAGED.value
-        return 0
-    job.shrink, job.channels = window.shrink, 1 if frame.components == 1 else window.channels
-    job.walked = frame.walkable and len(data) < scan.MOST_SCAN_BYTES
-    codes = data[frame.data_at :]
-    if job.walked:
-        spacing = index.spacing_of(frame, len(data))
-        entry = entry[: index.FIELDS - (-frame.mcus_down * frame.mcus_across // spacing)]
-        checkpoints = entry[index.FIELDS :]
-        worth_keeping = len(data) >= index.SMALLEST_JPEG
-        jpeg_checksum = checksum(data) if worth_keeping else 0
-        known = worth_keeping and index.look_up(descriptor, addition, jpeg_checksum, entry)
-        cutting = _choose_region(image, window, frame, job)
-        if cutting or not known:
-            size, scan_bytes, restarts = unstuff(codes, bits)
-            bits, verdict = bits[: size + scan.OVERRUN], Verdict.DAMAGED
-            usable = scan.build_tables(data, frame, work.tables)
-            if usable and not known:
-                cursor = work.cursors[0]
-                verdict = scan.walk_scan(
-                    data, frame, work.tables, bits, restarts, cursor, spacing, checkpoints
-                )
-            if not (usable and known):
-                entry[index.VERDICT], entry[index.SCAN_BYTES] = verdict.value, scan_bytes
-                entry[index.JPEG_CHECKSUM] = jpeg_checksum
-                entry[index.CHECKSUM] = index.checksum_of(entry)
-                addition.address, addition.size = start_of(entry), 8 * len(entry) * worth_keeping
-        job.verdict = entry[index.VERDICT]
-        if job.verdict > Verdict.UNTIDY:
-            return 0
-        size = (
-            cut.write_cut(data, work, bits, spacing, checkpoints, job, spare, out) if cutting else 0
-        )
-        if size:
-            return size
-        codes = codes[: entry[index.SCAN_BYTES]]
-    job.top, job.left, job.height, job.width = 0, 0, frame.height, frame.width
-    at = cut.append(out, cut.write_header(data, work, (job.height, job.width), False, out), codes)
-    return cut.finish(out, at) if job.walked else at
+def _check(
+    data: Array, cutting: bool, descriptor: int, work: Workspace, addition: Row, job: Row,
+    memory: Array, out: Array,
+) -> tuple[int, int]:  # fmt: skip
+    """Get a JPEG's verdict from the index or a walk. Return the size of its cut, and its end."""
+    frame, quarter = work.frames[0], len(memory) // 4
+    spacing = index.spacing_of(frame, len(data))
+    length = index.FIELDS - (-frame.mcus_down * frame.mcus_across // spacing)
+    entry, size = view(addition.address, length, np.int64), 0
+    worth_keeping = len(data) >= index.SMALLEST_JPEG
+    jpeg_checksum = checksum(data) if worth_keeping else 0
+    known = worth_keeping and index.look_up(descriptor, addition, jpeg_checksum, entry)
+    if cutting or not known:
+        ends = view(start_of(memory) + 2 * quarter, quarter // 2, np.int32)
+        intervals, end = unstuff(data[frame.data_at :], memory, ends)
+        bits, checkpoints = memory[: ends[intervals - 1] + scan.OVERRUN], entry[index.FIELDS :]
+        jpeg = Scan(data, frame, work.tables, bits, ends[:intervals], spacing, checkpoints)
+        usable = scan.build_tables(data, frame, work.tables)
+        if not (known and usable):
+            verdict = scan.walk_scan(jpeg, work.cursors[0]) if usable else Verdict.DAMAGED
+            if verdict == Verdict.DAMAGED and frame.data_at + end >= len(data) - 1:
+                verdict = Verdict.CUT_SHORT
+            entry[index.VERDICT], entry[index.SCAN_END] = verdict.value, frame.data_at + end
+            entry[index.JPEG_CHECKSUM] = jpeg_checksum
+            entry[index.CHECKSUM] = index.checksum_of(entry)
+            addition.size = 8 * length * worth_keeping
+        if cutting and entry[index.VERDICT] <= Verdict.UNTIDY:
+            size = cut.write_cut(jpeg, work, job, memory[quarter : 2 * quarter], out)
+    job.verdict = entry[index.VERDICT]
+    return size, entry[index.SCAN_END]
 
 
 @inlined

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from prefetch.images.jpeg.bits import Word, first_bits, peek
-from prefetch.native.draws import Key, mix
 from prefetch.native.jit import Array, Row, helper, inlined, signed
 from prefetch.native.simd import read
 
@@ -23,7 +22,7 @@ _END_OF_BLOCK, _ONE_AT_A_TIME = 1 << 12, 1 << 13  # added to a run's count of co
 FEW_STRAY_BYTES = 64
 
 # Where a walk stands: after `mcu` whole MCUs, and before any restart marker that follows them.
-CURSOR = np.dtype([("mcu", "i8"), ("position", "i8"), ("dc", "i8", 4), ("restarts", "u8")])
+CURSOR = np.dtype([("mcu", "i8"), ("position", "i8"), ("dc", "i8", 4)])
 
 
 class Tables(NamedTuple):
@@ -40,11 +39,23 @@ class Tables(NamedTuple):
         )
 
 
+class Scan(NamedTuple):
+    """One JPEG, ready to be walked."""
+
+    data: Array  # the file
+    frame: Row
+    tables: Tables
+    bits: Array  # its scan without stuffing or markers, and `OVERRUN` more bytes
+    ends: Array  # where in `bits` each restart interval ends
+    spacing: int  # MCUs from one checkpoint to the next
+    checkpoints: Array  # position * 2**33 and three 11-bit DC values; -1 where there is none
+
+
 class Verdict(IntEnum):
     """What a walk of a whole scan found."""
 
     SOUND = 0
-    UNTIDY = 1  # complete, and followed by stray bytes
+    UNTIDY = 1  # complete, with stray bytes before a marker
     CUT_SHORT = 2
     DAMAGED = 3
 
@@ -120,16 +131,16 @@ def _long_code(definition: Array, word: Word) -> int:
 
 
 @inlined
-def _next_code(data: Array, frame: Row, tables: Tables, table: int, word: Word) -> int:
+def _next_code(scan: Scan, table: int, word: Word) -> int:
     """Return symbol * 256 + code length, or 0 if no code starts this way."""
-    code = signed(read(tables.codes[table], first_bits(word, _CODE_BITS), np.uint16))
-    return code if code else _long_code(data[frame.table_at[table] :], word)
+    code = signed(read(scan.tables.codes[table], first_bits(word, _CODE_BITS), np.uint16))
+    return code if code else _long_code(scan.data[scan.frame.table_at[table] :], word)
 
 
 @inlined
-def read_dc(data: Array, frame: Row, tables: Tables, component: int, word: Word) -> tuple[int, int]:
+def read_dc(scan: Scan, component: int, word: Word) -> tuple[int, int]:
     """Return the DC difference that starts a block, and its length in bits (0 if it is bad)."""
-    code = _next_code(data, frame, tables, frame.dc_table[component], word)
+    code = _next_code(scan, scan.frame.dc_table[component], word)
     length, size = code & 31, code >> 8
     value = first_bits(word << np.uint64(length), size)
     negative = (2 * value - (1 << size)) >> 63
@@ -137,15 +148,13 @@ def read_dc(data: Array, frame: Row, tables: Tables, component: int, word: Word)
 
 
 @inlined
-def walk_blocks(
-    data: Array, frame: Row, tables: Tables, bits: Array, component: int, position: int
-) -> tuple[int, int]:
+def walk_blocks(scan: Scan, component: int, position: int) -> tuple[int, int]:
     """Pass a component's blocks in one MCU. Return where they end (or BAD), and their DC change."""
-    table = frame.ac_table[component]
-    runs, change = tables.runs[table - 4][1 << _RUN_BITS :], 0
-    for _ in range(frame.blocks[component]):
+    table, bits = scan.frame.ac_table[component], scan.bits
+    runs, change = scan.tables.runs[table - 4][1 << _RUN_BITS :], 0
+    for _ in range(scan.frame.blocks[component]):
         word = peek(bits, position)
-        difference, length = read_dc(data, frame, tables, component, word)
+        difference, length = read_dc(scan, component, word)
         if length == 0:
             return BAD, 0
         word, position, change = word << np.uint64(length), position + length, change + difference
@@ -158,7 +167,7 @@ def walk_blocks(
                     position += run & 63
                     break
                 # A long code, or a run that goes on into the next block.
-                code = _next_code(data, frame, tables, table, peek(bits, position))
+                code = _next_code(scan, table, peek(bits, position))
                 run, reached = (code & 31) + (code >> 8 & 15), coefficient + (code >> 12) + 1
                 if code >> 8 & 15 == 0:
                     reached = min(reached, 64) if code >> 8 == _ZERO_RUN else 64
@@ -170,93 +179,95 @@ def walk_blocks(
     return position, change
 
 
-@inlined
-def pass_restart(frame: Row, cursor: Row) -> int:
-    """Step over a restart marker, if one is next. Return the MCU at which the following one is."""
-    interval = frame.restart_interval
-    if interval == 0:
-        return BAD
-    if cursor.mcu and cursor.mcu % interval == 0:
-        cursor.position = (cursor.position + 7) & -8
-        cursor.restarts = mix(cursor.restarts, cursor.position >> 3)
-        cursor.dc[0] = cursor.dc[1] = cursor.dc[2] = cursor.dc[3] = 0
-    return int(cursor.mcu - cursor.mcu % interval + interval)
-
-
 @helper
-def walk_to(data: Array, frame: Row, tables: Tables, bits: Array, cursor: Row, mcu: int) -> bool:
-    """Move the cursor forward. Return False at a bad code or the end of `bits` less `OVERRUN`."""
-    end = 8 * (len(bits) - OVERRUN)
-    while cursor.mcu < mcu:
-        stop, position = min(mcu, pass_restart(frame, cursor)), cursor.position
-        if position > end:
-            return False
-        for _ in range(stop - cursor.mcu):
-            for component in range(frame.components):
-                position, change = walk_blocks(data, frame, tables, bits, component, position)
-                cursor.dc[component] += change
-                if position > end:
-                    cursor.position = position
-                    return False
-        cursor.mcu, cursor.position = stop, position
-    return True
+def _walk_mcus(scan: Scan, cursor: Row, count: int) -> bool:
+    """Pass MCUs with no restart among them. Return False at a bad code or the scan's end."""
+    position, end = cursor.position, 8 * (len(scan.bits) - OVERRUN)
+    for _ in range(count):
+        for component in range(scan.frame.components):
+            if position > end:
+                return False
+            position, change = walk_blocks(scan, component, position)
+            cursor.dc[component] += change
+    cursor.mcu, cursor.position = cursor.mcu + count, position
+    return bool(position <= end)
+
+
+@inlined
+def pass_restart(scan: Scan, cursor: Row) -> int:
+    """Step over a restart marker, if one is next. Return the MCU at which the following one is."""
+    interval = scan.frame.restart_interval or BAD
+    number, into = divmod(cursor.mcu, interval)
+    if number and not into:
+        cursor.position = 8 * signed(scan.ends[number - 1]) if number < len(scan.ends) else BAD
+        cursor.dc[0] = cursor.dc[1] = cursor.dc[2] = cursor.dc[3] = 0
+    return int(cursor.mcu - into + interval)
 
 
 @inlined
 def rewind(cursor: Row) -> None:
     """Move the cursor to the start of the scan."""
-    cursor.mcu = cursor.position = cursor.restarts = 0
+    cursor.mcu = cursor.position = 0
     cursor.dc[0] = cursor.dc[1] = cursor.dc[2] = cursor.dc[3] = 0
 
 
-@inlined
-def jump_towards(cursor: Row, mcu: int, spacing: int, checkpoints: Array) -> None:
-    """Move the cursor to the last checkpoint at or before an MCU, if that is a step forward."""
-    last = min(mcu // spacing, len(checkpoints) - 1)
-    checkpoint = checkpoints[last]
-    if last * spacing > cursor.mcu and checkpoint >= 0:
-        cursor.mcu, cursor.position = last * spacing, checkpoint >> 33
+@helper
+def seek(scan: Scan, cursor: Row, mcu: int) -> bool:
+    """Move the cursor forward, by way of the nearest checkpoint. Return whether it got there."""
+    nearest = min(mcu // scan.spacing, len(scan.checkpoints) - 1)
+    checkpoint = scan.checkpoints[nearest]
+    if nearest * scan.spacing > cursor.mcu and checkpoint >= 0:
+        cursor.mcu, cursor.position = nearest * scan.spacing, checkpoint >> 33
         for component in range(3):
             cursor.dc[component] = (checkpoint >> 11 * component & 0x7FF) - _DC_LIMIT
+    while cursor.mcu < mcu:
+        if not _walk_mcus(scan, cursor, min(mcu, pass_restart(scan, cursor)) - cursor.mcu):
+            return False
+    return True
 
 
 @helper
-def walk_scan(
-    data: Array, frame: Row, tables: Tables, bits: Array, restarts: Key, cursor: Row,
-    spacing: int, checkpoints: Array,
-) -> Verdict:  # fmt: skip
-    """Walk a whole scan, noting a checkpoint every `spacing` MCUs; -1 where none can be made.
-
-    `restarts` is the hash of the places where the scan had restart markers.
-    """
-    total, size = frame.mcus_down * frame.mcus_across, len(bits) - OVERRUN
+def walk_scan(scan: Scan, cursor: Row) -> Verdict:
+    """Walk a whole scan, and fill in its checkpoints."""
+    frame, verdict = scan.frame, Verdict.SOUND
+    total, interval = frame.mcus_down * frame.mcus_across, 0
     rewind(cursor)
-    for i in range(len(checkpoints)):
-        checkpoint = cursor.position << 33
-        for component in range(3):
-            value = cursor.dc[component] + _DC_LIMIT
-            checkpoint |= value << 11 * component if 0 <= value < 2 * _DC_LIMIT else -1
-        checkpoints[i] = checkpoint if frame.cuttable else -1
-        if not walk_to(data, frame, tables, bits, cursor, min(total, (i + 1) * spacing)):
-            return Verdict.CUT_SHORT if 8 * size < cursor.position < BAD else Verdict.DAMAGED
-    used = (cursor.position + 7) >> 3
-    if cursor.restarts != restarts and mix(cursor.restarts, used) != restarts:
-        return Verdict.DAMAGED
-    if used == size:
-        return Verdict.SOUND
-    regular = True
-    for i in range(used, size):
-        regular &= bits[i] == bits[used]
-    few = size - used <= FEW_STRAY_BYTES
-    harmless = regular or (few and not _ends_in_whole_mcus(data, frame, tables, bits, cursor))
-    return Verdict.UNTIDY if harmless else Verdict.DAMAGED
+    while cursor.mcu < total:
+        number, into = divmod(cursor.mcu, scan.spacing)
+        if not into:
+            checkpoint = cursor.position << 33 if frame.cuttable else -1
+            for component in range(3):
+                value = cursor.dc[component] + _DC_LIMIT
+                checkpoint |= value << 11 * component if 0 <= value < 2 * _DC_LIMIT else -1
+            scan.checkpoints[number] = checkpoint
+        restart = min(total, pass_restart(scan, cursor))
+        if not _walk_mcus(scan, cursor, min(restart - cursor.mcu, scan.spacing - into)):
+            return Verdict.DAMAGED
+        if cursor.mcu == restart:
+            if interval == len(scan.ends):
+                return Verdict.DAMAGED
+            end = signed(scan.ends[interval])
+            if (cursor.position + 7) >> 3 != end:
+                if not _are_stray_bytes(scan, cursor.position, end):
+                    return Verdict.DAMAGED
+                verdict = Verdict.UNTIDY
+            interval += 1
+    return verdict if scan.ends[interval - 1] == scan.ends[-1] else Verdict.DAMAGED
 
 
 @helper
-def _ends_in_whole_mcus(data: Array, frame: Row, tables: Tables, bits: Array, cursor: Row) -> bool:
-    """Tell stray bytes from the picture's true end, left over because damage added MCUs."""
-    while walk_to(data, frame, tables, bits, cursor, cursor.mcu + 1):
-        left = 8 * (len(bits) - OVERRUN) - cursor.position
-        if left < 8 and first_bits(peek(bits, cursor.position), left) == (1 << left) - 1:
-            return True
-    return False
+def _are_stray_bytes(scan: Scan, position: int, end: int) -> bool:
+    """Tell stray bytes before a marker from true MCUs, left over because damage made up others."""
+    first = (position + 7) >> 3
+    padding = end - first > FEW_STRAY_BYTES
+    for i in range(first, end):
+        padding &= scan.bits[i] == scan.bits[first]
+    if not 0 < end - first <= FEW_STRAY_BYTES:
+        return bool(padding)
+    while position < 8 * end:
+        for component in range(scan.frame.components):
+            position = walk_blocks(scan, component, position)[0] if position < 8 * end else BAD
+        spare = 8 * end - position
+        if 0 <= spare < 8 and first_bits(peek(scan.bits, position), spare) == (1 << spare) - 1:
+            return False  # they end as a scan does, padded with ones
+    return True

@@ -12,14 +12,12 @@ from prefetch.native.scratch import Scratch
 from prefetch.transform.backend import OutputFormat
 from prefetch.transform.cpu.library_resize import resize_with_libraries
 from prefetch.transform.cpu.pool import BlobPool
-from prefetch.transform.cpu.resample import resample_images
+from prefetch.transform.cpu.resample import is_compiled, resample_images
 from prefetch.transform.cpu.write import Constants, Output, write_samples
+from prefetch.transform.filters import Filter
 from prefetch.transform.mean import Normalisation
 
-_ZEROS: dict[Kind, Array] = {
-    Kind.BYTES: np.zeros(1, np.uint8),
-    Kind.FLOATS: np.zeros(1, np.float32),
-}
+_ZEROS: tuple[Array, Array] = (np.zeros(1, np.uint8), np.zeros(1, np.float32))
 
 
 class CpuBackend(BlobPool):
@@ -51,17 +49,22 @@ class CpuExecutor:
 
     def execute(self, images: Images, plans: Array) -> None:
         """Resize each image, and write it to its plan's target."""
-        if _any_resize(plans):
+        compiled, library, floats = _survey(images.rows, plans)
+        if library:
             resize_with_libraries(images, plans)
+        if compiled:
             images.owners.append(self._resized.run(partial(resample_images, images.rows, plans)))
-        for kind, like in _ZEROS.items():
-            if images.holds(kind):
-                self._tiles.run(partial(write_samples, images.rows, plans, self._constants, like))
+        for like in _ZEROS[: 1 + floats]:
+            self._tiles.run(partial(write_samples, images.rows, plans, self._constants, like))
 
 
 @brief_kernel
-def _any_resize(plans: Array) -> bool:
-    filters = 0
-    for plan in plans:
-        filters |= plan.filter
-    return filters != 0
+def _survey(images: Array, plans: Array) -> tuple[bool, bool, bool]:
+    """Say whether any image needs our resampler, a library's, or writing from floats."""
+    compiled = library = floats = False
+    for i in range(len(images)):
+        ours = is_compiled(images[i], plans[i])
+        theirs = plans[i].filter != Filter.NONE and not ours
+        compiled, library = compiled or ours, library or theirs
+        floats |= images[i].kind == Kind.FLOATS or (theirs and plans[i].in_floats != 0)
+    return compiled, library, floats

@@ -1,11 +1,13 @@
 """Antialiased resizing in fixed point, of only the window that is kept.
 
-As in Pillow, rows are resampled first and rounded to bytes, and columns second. Both passes are
-the same weighted sum of 32-byte vectors: the first works on a transposed strip of 32 rows, which
+As in Pillow there is a pass for each axis, with rounding to bytes between them. Both are the same
+weighted sum of 32-byte vectors: the horizontal one works on a transposed strip of 32 rows, which
 also turns interleaved pixels into planes.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,121 +15,166 @@ from prefetch.images.table import Kind, set_planes
 from prefetch.native import simd
 from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed, start_of, view
 from prefetch.native.scratch import aligned
-from prefetch.transform.filters import Filter, axes_of, needed_range, tap_count, weigh_taps
+from prefetch.transform.filters import (
+    Axis,
+    Filter,
+    axes_of,
+    needed_range,
+    rows_go_first,
+    tap_count,
+    weigh_taps,
+)
 
 _STRIP = 32
 
 
-@inlined
-def _whole_strips(size: int) -> int:
-    return (size + _STRIP - 1) & -_STRIP
+class _Pixels(NamedTuple):
+    """Planes of rows. At least 32 rows of 32 bytes of each can be read, whatever its size."""
+
+    address: int
+    planes: int
+    rows: int
+    width: int
+    samples: int  # in each pixel of a plane: 1, or all channels if they are interleaved
+    plane_stride: int
+    row_stride: int
 
 
 @inlined
-def _weighted_sum(lines: Array, at: int, step: int, weights: Array) -> simd.Vector:
-    sums = simd.empty_sums()
-    for tap in range(len(weights)):
-        sums = simd.add_weighted(sums, simd.load(lines, at + tap * step, _STRIP), weights[tap])
-    return simd.sums_as_bytes(sums)
+def _laid_out(address: int, planes: int, rows: int, width: int, samples: int) -> _Pixels:
+    stride = -(-width * samples // _STRIP) * _STRIP
+    return _Pixels(address, planes, rows, width, samples, max(rows, _STRIP) * stride, stride)
 
 
-@helper
-def _gather_strip(
-    image: Row, top: int, rows: int, left: int, width: int, strip: Array
-) -> tuple[int, int]:
-    """Transpose up to 32 rows. Return the steps in `strip` between channels and between pixels."""
-    channels, stride, pixel_stride = image.channels, image.row_stride, image.pixel_stride
-    address = image.address + top * stride + left * pixel_stride
-    interleaved = pixel_stride == channels and image.channel_stride == 1
-    planes, length = (1, width * channels) if interleaved else (channels + 0, width)
-    if image.channel_stride == 0:
-        planes = 1
-    for plane in range(planes):
-        start, to = address + plane * image.channel_stride, plane * length * _STRIP
-        if rows == _STRIP and length >= 16 and stride > 0 and (interleaved or pixel_stride == 1):
-            source = view(start, (_STRIP - 1) * stride + length, np.uint8)
-            for block in range(0, length, 16):
-                x = min(block, length - 16)
-                simd.transpose(source, x, stride, strip, to + x * _STRIP, _STRIP, 32)
-        else:
-            for x in range(length):
-                column = start + x * (1 if interleaved else pixel_stride)
-                for y in range(rows):
-                    strip[to + x * _STRIP + y] = view(column + y * stride, 1, np.uint8)[0]
-    if interleaved:
-        return _STRIP, channels * _STRIP
-    return (width * _STRIP if planes > 1 else 0), _STRIP
+@inlined
+def _plane(pixels: _Pixels, plane: int) -> int:
+    return pixels.address + plane * pixels.plane_stride
 
 
-@helper
-def _resample(image: Row, plan: Row, out: Array, work: Array) -> tuple[int, int]:
-    """Resample one image into `out` if both buffers suffice. Return the sizes that they need."""
-    down, across = axes_of(plan)
-    height, width, channels = down.kept, across.kept, signed(image.channels)
-    (first_row, rows), (first_column, columns) = needed_range(down), needed_range(across)
-    taps_y, taps_x, stride = tap_count(down), tap_count(across), _whole_strips(width)
-    # Taps past the last pixel weigh nothing, but are read.
-    plane = (max(rows, _STRIP) + taps_y) * stride
-    sizes = (
-        aligned(4 * height), aligned(2 * height * taps_y),
-        aligned(4 * width), aligned(2 * width * taps_x),
-        (columns + taps_x) * channels * _STRIP, stride * _STRIP, channels * plane,
-    )  # fmt: skip
-    needed = aligned(channels * height * stride), sum(sizes) + 64
-    if needed[0] > len(out) or needed[1] > len(work):
-        return needed
-    at = aligned(start_of(work))
-    starts_y, at = view(at, height, np.int32), at + sizes[0]
-    weights_y, at = view(at, height * taps_y, np.int16), at + sizes[1]
-    starts_x, at = view(at, width, np.int32), at + sizes[2]
-    weights_x, at = view(at, width * taps_x, np.int16), at + sizes[3]
-    strip, at = view(at, sizes[4], np.uint8), at + sizes[4]
-    summed, at = view(at, sizes[5], np.uint8), at + sizes[5]
-    narrowed = view(at, sizes[6], np.uint8)
-    weigh_taps(down, first_row, starts_y, weights_y)
-    weigh_taps(across, first_column, starts_x, weights_x)
-    distinct = 1 if image.channel_stride == 0 else channels
-    for block in range(0, rows, _STRIP):
-        y = max(0, min(block, rows - _STRIP))  # the last strip overlaps the one before
-        channel_step, pixel_step = _gather_strip(
-            image,
-            first_row - image.top + y,
-            min(rows, _STRIP),
-            first_column - image.left,
-            columns,
-            strip,
-        )
-        for channel in range(distinct):
-            _narrow(
-                strip[channel * channel_step :], pixel_step, starts_x, weights_x, taps_x, summed
-            )
-            for x in range(0, width, 16):
-                to = channel * plane + y * stride + x
-                simd.transpose(summed, x * _STRIP, _STRIP, narrowed, to, stride, 16)
-    for channel in range(distinct):
-        target = out[channel * height * stride :]
-        _shorten(narrowed[channel * plane :], stride, starts_y, weights_y, taps_y, target)
-    set_planes(image, start_of(out), height, width, stride)
-    image.top, image.left = down.first, across.first
-    image.channel_stride *= distinct > 1
-    return needed
+@inlined
+def _room(channels: int, rows: int, width: int) -> int:
+    return aligned(channels * max(rows, _STRIP) * (width + _STRIP))
 
 
-@helper
-def _narrow(strip: Array, step: int, starts: Array, weights: Array, taps: int, out: Array) -> None:
-    for x in range(len(starts)):
-        own = view(start_of(weights) + 2 * x * taps, taps, np.int16)
-        simd.store(out, x * _STRIP, _weighted_sum(strip, starts[x] * step, step, own))
-
-
-@helper
-def _shorten(
-    plane: Array, stride: int, starts: Array, weights: Array, taps: int, out: Array
+@inlined
+def _three_sums(
+    source: int, step: int, gap: int, weights: Array, at: int, taps: int, target: int, out_gap: int
 ) -> None:
-    for y in range(len(starts)):
-        own, at = view(start_of(weights) + 2 * y * taps, taps, np.int16), starts[y] * stride
-        for x in range(0, stride, _STRIP):
-            simd.store(out, y * stride + x, _weighted_sum(plane, at + x, stride, own))
+    """Weigh lines that are `step` apart, at three places that are `gap` apart."""
+    first = second = third = simd.empty_sums()
+    for tap in range(taps):
+        line = view(source + tap * step, 2 * gap + _STRIP, np.uint8)
+        weight = simd.read(weights, at + tap, np.int16)
+        first = simd.add_weighted(first, simd.load(line, 0, _STRIP), weight)
+        second = simd.add_weighted(second, simd.load(line, gap, _STRIP), weight)
+        third = simd.add_weighted(third, simd.load(line, 2 * gap, _STRIP), weight)
+    out = view(target, 2 * out_gap + _STRIP, np.uint8)
+    simd.store(out, 0, simd.sums_as_bytes(first))
+    simd.store(out, out_gap, simd.sums_as_bytes(second))
+    simd.store(out, 2 * out_gap, simd.sums_as_bytes(third))
+
+
+@inlined
+def _taps_room(axis: Axis) -> int:
+    return aligned(axis.kept * (8 + 2 * tap_count(axis)))
+
+
+@helper
+def _vertical(source: _Pixels, axis: Axis, target: int, work: int) -> _Pixels:
+    taps = tap_count(axis)
+    spans = view(work, 2 * axis.kept, np.int32)
+    weights = view(work + 8 * axis.kept, axis.kept * taps, np.int16)
+    weigh_taps(axis, spans, weights)
+    out = _laid_out(target, source.planes, axis.kept, source.width, source.samples)
+    length = max(source.width * source.samples, _STRIP)
+    gap = min(_STRIP, (length - _STRIP) // 2)
+    reach = _STRIP + 2 * gap
+    for plane in range(source.planes):
+        for y in range(axis.kept):
+            start = _plane(source, plane) + spans[2 * y] * source.row_stride
+            to, count = _plane(out, plane) + y * out.row_stride, signed(spans[2 * y + 1])
+            for block in range(-(-length // reach)):
+                x = min(block * reach, length - reach)  # the last overlaps the one before
+                _three_sums(
+                    start + x, source.row_stride, gap, weights, y * taps, count, to + x, gap
+                )
+    return out
+
+
+@helper
+def _horizontal(source: _Pixels, axis: Axis, target: int, work: int) -> _Pixels:
+    taps, channels = tap_count(axis), source.planes * source.samples
+    spans = view(work, 2 * axis.kept, np.int32)
+    weights = view(work + 8 * axis.kept, axis.kept * taps, np.int16)
+    count = weigh_taps(axis, spans, weights)  # one count for all keeps the loop predictable
+    out = _laid_out(target, channels, source.rows, axis.kept, 1)
+    length, rows = max(source.width * source.samples, _STRIP), max(source.rows, _STRIP)
+    summed = view(work + _taps_room(axis), 3 * out.row_stride * _STRIP, np.uint8)
+    strip = view(start_of(summed) + len(summed), source.planes * length * _STRIP, np.uint8)
+    channel_step = _STRIP if source.samples > 1 else length * _STRIP
+    pixel_step, together = source.samples * _STRIP, 3 if channels == 3 else 1
+    gap, out_gap = (channel_step, len(summed) // 3) if together == 3 else (0, 0)
+    for block in range(0, rows, _STRIP):
+        y = min(block, rows - _STRIP)
+        for plane in range(source.planes):
+            start = _plane(source, plane) + y * source.row_stride
+            lines = view(start, (_STRIP - 1) * source.row_stride + length, np.uint8)
+            for column in range(0, length, 16):
+                x = min(column, length - 16)
+                simd.transpose(
+                    lines, x, source.row_stride, strip, (plane * length + x) * _STRIP, _STRIP, 32
+                )
+        for channel in range(0, channels, together):
+            for x in range(axis.kept):
+                start = start_of(strip) + channel * channel_step + spans[2 * x] * pixel_step
+                to = start_of(summed) + x * _STRIP
+                _three_sums(start, pixel_step, gap, weights, x * taps, count, to, out_gap)
+            for part in range(together):
+                lines = view(
+                    _plane(out, channel + part) + y * out.row_stride,
+                    _STRIP * out.row_stride,
+                    np.uint8,
+                )
+                for x in range(0, axis.kept, 16):
+                    simd.transpose(
+                        summed, part * out_gap + x * _STRIP, _STRIP, lines, x, out.row_stride, 16
+                    )
+    return out
+
+
+@helper
+def _readable(image: Row, down: Axis, across: Axis, spare: int) -> _Pixels:
+    """Return the pixels that a plan needs: in place if vectors can read them, or else a copy."""
+    (top, rows), (left, width) = needed_range(down), needed_range(across)
+    row_stride, pixel_stride = image.row_stride, image.pixel_stride
+    address = image.address + (top - image.top) * row_stride + (left - image.left) * pixel_stride
+    channels = signed(image.channels) if image.channel_stride else 1
+    if row_stride > 0 and min(rows, width) >= _STRIP:
+        if pixel_stride == 1 and image.channel_stride >= 0:
+            return _Pixels(address, channels, rows, width, 1, image.channel_stride, row_stride)
+        if pixel_stride == channels and image.channel_stride == 1:
+            return _Pixels(address, 1, rows, width, channels, 0, row_stride)
+    copy = _laid_out(spare, channels, rows, width, 1)
+    for channel in range(channels):
+        for y in range(rows):
+            line = view(_plane(copy, channel) + y * copy.row_stride, width, np.uint8)
+            start = address + channel * image.channel_stride + y * row_stride
+            for x in range(width):
+                line[x] = view(start + x * pixel_stride, 1, np.uint8)[0]
+    return copy
+
+
+@inlined
+def _sizes(image: Row, down: Axis, across: Axis) -> tuple[int, int, int, int]:
+    """Return the bytes of the result, of a copy, of the first pass, and of a pass's own tables."""
+    channels, rows, width = signed(image.channels), needed_range(down)[1], needed_range(across)[1]
+    strips = (3 * (across.kept + _STRIP) + channels * (width + _STRIP + tap_count(across))) * _STRIP
+    return (
+        _room(channels, down.kept, across.kept),
+        _room(channels, rows, width),
+        max(_room(channels, down.kept, width), _room(channels, rows, across.kept)),
+        max(_taps_room(down), _taps_room(across) + strips),
+    )
 
 
 @inlined
@@ -142,14 +189,30 @@ def resample_images(images: Array, plans: Array, arena: Array) -> int:
 
     Returns the size of arena that this takes, and does nothing if it is smaller.
     """
-    outputs = work = 0
+    results = shared = 0
     for i in range(len(images)):
         if is_compiled(images[i], plans[i]):
-            sizes = _resample(images[i], plans[i], arena[:0], arena[:0])
-            outputs, work = outputs + sizes[0], max(work, sizes[1])
-    if outputs + work + 64 <= len(arena):
-        at = aligned(start_of(arena) + work) - start_of(arena)
-        for i in range(len(images)):
-            if is_compiled(images[i], plans[i]):
-                at += _resample(images[i], plans[i], arena[at:], arena[:work])[0]
-    return outputs + work + 64
+            down, across = axes_of(plans[i])
+            result, copy, between, tables = _sizes(images[i], down, across)
+            results, shared = results + result, max(shared, aligned(copy + between + tables))
+    if results + shared + 64 > len(arena):
+        return results + shared + 64
+    start = aligned(start_of(arena))
+    target = start + shared
+    for i in range(len(images)):
+        image = images[i]
+        if not is_compiled(image, plans[i]):
+            continue
+        down, across = axes_of(plans[i])
+        result, copy, between, _ = _sizes(image, down, across)
+        halfway, work = start + copy, start + copy + between
+        pixels = _readable(image, down, across, start)
+        if down.kept and across.kept:  # else the crop fell wholly in the padding
+            if rows_go_first(down, across):
+                pixels = _vertical(_horizontal(pixels, across, halfway, work), down, target, work)
+            else:
+                pixels = _horizontal(_vertical(pixels, down, halfway, work), across, target, work)
+        set_planes(image, target, down.kept, across.kept, pixels.row_stride)
+        image.channel_stride = pixels.plane_stride if pixels.planes > 1 else 0
+        image.top, image.left, target = down.first, across.first, target + result
+    return 0

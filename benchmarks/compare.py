@@ -1,0 +1,95 @@
+"""Time prefetch beside its peers, interleaved, and print the medians as a Markdown table.
+
+    python benchmarks/compare.py DATA PEERS [--rounds 5] [--only train val]
+
+DATA comes from ../shared/bench/make_datasets.py. PEERS is a folder with an environment for each
+peer, named after it (PEERS/dali/bin/python, ...); peers without one are left out. Every installed
+peer is timed once on each workload, and the two fastest then run in every round.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+HERE = Path(__file__).parent
+PEERS_SCRIPT = HERE.parents[1] / "shared" / "bench" / "peers.py"
+PEERS = ("dali", "ffcv", "tfdata", "turboloader", "mindspore", "spdl", "pytorch", "caffe")
+CANNOT = {"caffe": ("train", "val"), "turboloader": ("val", "jpeg256", "raw256", "small")}
+
+# Our workload and mode, and the peers' workload that it is held against. A cache is compared only
+# with peers that also hold decoded pixels.
+ROWS = [
+    *((name, mode, name) for name in ("train", "val", "jpeg256") for mode in ("later", "first")),
+    ("raw256", "later", "raw256"),
+    ("small", "later", "small"),
+    ("train", "cache", "train_raw"),
+    ("val", "cache", "raw256"),
+    ("jpeg256", "cache", "raw256"),
+]
+
+
+def rate(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr[-2000:]}")
+    found = json.loads(result.stdout.splitlines()[-1])["images_per_s"]
+    print(*(Path(str(word)).name for word in command[1:]), found, file=sys.stderr, flush=True)
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", default="4")
+    parser.add_argument("--threads", default="2")
+    parser.add_argument("--only", nargs="+", help="workloads")
+    parser.add_argument("--against", nargs="+", help="WORKLOAD=PEER,PEER: skip the screening")
+    args = parser.parse_args()
+    common = (args.data, "--threads", args.threads, "--seconds", args.seconds)
+    rows = [row for row in ROWS if not args.only or row[0] in args.only]
+
+    def time_peer(peer, workload):
+        python = args.peers / peer / "bin" / "python"
+        if workload == "train_raw":
+            return rate(python, HERE / "ffcv_raw.py", PEERS_SCRIPT, *common)
+        return rate(python, PEERS_SCRIPT, peer, workload, *common)
+
+    rivals = {"train_raw": ["ffcv"]}
+    rivals |= {w: peers.split(",") for w, peers in (a.split("=") for a in args.against or ())}
+    for workload in dict.fromkeys(row[2] for row in rows if row[2] not in rivals):
+        able = [p for p in PEERS if (args.peers / p).exists() and workload not in CANNOT.get(p, ())]
+        rivals[workload] = sorted(able, key=lambda peer: -time_peer(peer, workload))[:2]
+
+    rates = defaultdict(list)
+    for _ in range(args.rounds):
+        for theirs in dict.fromkeys(row[2] for row in rows):
+            for peer in rivals[theirs]:
+                rates[theirs, peer].append(time_peer(peer, theirs))
+            for ours, mode, _ in (row for row in rows if row[2] == theirs):
+                command = (sys.executable, HERE / "product.py", ours, *common, "--mode", mode)
+                rates[ours, mode].append(rate(*command))
+
+    print(
+        "| Workload | Mode | prefetch | Fastest peer | Ratio | Range of rounds |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for ours, mode, theirs in rows:
+        peer = max(rivals[theirs], key=lambda name: statistics.median(rates[theirs, name]))
+        mine, other = rates[ours, mode], rates[theirs, peer]
+        ratios = [a / b for a, b in zip(mine, other, strict=True)]
+        print(
+            f"| `{ours}` | {mode} | {statistics.median(mine):,.0f} "
+            f"| {peer} `{theirs}` {statistics.median(other):,.0f} "
+            f"| **{statistics.median(ratios):.2f}x** | {min(ratios):.2f} to {max(ratios):.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
