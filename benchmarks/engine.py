@@ -11,9 +11,11 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lmdb
+import numpy as np
 import simplejpeg
 from product import images_per_second, open_layer, warm_up
 
@@ -45,6 +47,20 @@ def scaling(data):
         ]
         print(f"{workload}: {gains[0]:.2f}x one core, {gains[1]:.2f}x one thread on two cores")
     os.sched_setaffinity(0, cores)
+    buffers = np.ones((2, 40 << 20), np.float32)
+    gain = statistics.median(fill_rate(buffers) / fill_rate(buffers[:1]) for _ in range(ROUNDS))
+    print(f"only copying memory: {gain:.2f}x one thread")
+
+
+def fill_rate(buffers):
+    def fill(buffer):
+        for _ in range(40):
+            buffer[: len(buffer) // 2] = buffer[len(buffer) // 2 :]
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(len(buffers)) as pool:
+        list(pool.map(fill, buffers))
+    return len(buffers) / (time.perf_counter() - start)
 
 
 def startup(data):

@@ -15,7 +15,8 @@ from prefetch.native.checksum import checksum
 from prefetch.native.jit import Array, Row, helper, inlined, kernel, start_of, view
 from prefetch.native.scratch import aligned
 
-_WORTH_CUTTING = 0.88  # the largest share of a picture for which a cut saves time
+# The largest share of a picture for which a cut saves time. A walk leaves it half done.
+_WORTH_CUTTING, _WORTH_CUTTING_AFTER_A_WALK = 0.88, 0.95
 _TAIL = 4096  # libjpeg-turbo leaves its fast Huffman path this near the end of its input
 
 JOB = np.dtype(
@@ -75,8 +76,8 @@ def prepare_jpegs(
         job.walked = frame.walkable and len(data) < scan.MOST_SCAN_BYTES
         out, size, end = arena[job.start : at - _TAIL], 0, len(data)
         if job.walked:
-            cutting = _choose_region(image, windows[i], frame, job)
-            size, end = _check(data, cutting, descriptor, work, addition, job, arena[:shared], out)
+            share = _choose_region(image, windows[i], frame, job)
+            size, end = _check(data, share, descriptor, work, addition, job, arena[:shared], out)
         if not size and job.verdict <= Verdict.UNTIDY:
             job.top, job.left, job.height, job.width = 0, 0, frame.height, frame.width
             size = cut.append(
@@ -89,7 +90,7 @@ def prepare_jpegs(
 
 @helper
 def _check(
-    data: Array, cutting: bool, descriptor: int, work: Workspace, addition: Row, job: Row,
+    data: Array, share: float, descriptor: int, work: Workspace, addition: Row, job: Row,
     memory: Array, out: Array,
 ) -> tuple[int, int]:  # fmt: skip
     """Get a JPEG's verdict from the index or a walk. Return the size of its cut, and its end."""
@@ -100,6 +101,7 @@ def _check(
     worth_keeping = len(data) >= index.SMALLEST_JPEG
     jpeg_checksum = checksum(data) if worth_keeping else 0
     known = worth_keeping and index.look_up(descriptor, addition, jpeg_checksum, entry)
+    cutting = share <= (_WORTH_CUTTING if known else _WORTH_CUTTING_AFTER_A_WALK)
     if cutting or not known:
         ends = view(start_of(memory) + 2 * quarter, quarter // 2, np.int32)
         intervals, end = unstuff(data[frame.data_at :], memory, ends)
@@ -132,10 +134,9 @@ def _cover(start: int, size: int, mcu: int, shrink: int, full: int) -> tuple[int
 
 
 @helper
-def _choose_region(image: Row, window: Row, frame: Row, job: Row) -> bool:
-    """Set the job's rectangle to what the window needs, and say whether to cut it out."""
+def _choose_region(image: Row, window: Row, frame: Row, job: Row) -> float:
+    """Set the job's rectangle to what the window needs. Return its share; 1 if it cannot be cut."""
     top, left, height, width = stored_window(image, window)
     job.top, job.height = _cover(top, height, frame.mcu_height, job.shrink, frame.height)
     job.left, job.width = _cover(left, width, frame.mcu_width, job.shrink, frame.width)
-    share = job.height * job.width / (frame.height * frame.width)
-    return bool(frame.cuttable and share <= _WORTH_CUTTING)
+    return float(job.height * job.width / (frame.height * frame.width)) if frame.cuttable else 1.0
