@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test format schema clean
+.PHONY: demo test gpu format schema clean
 
 demo: .venv/installed
 	$(BIN)/prefetch demo
@@ -11,6 +11,13 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+# On a machine with a GPU: make gpu DATA=folder [CUDA=13]. See docs/gpu.md.
+CUDA ?= 12
+gpu: .venv/installed-dev
+	$(BIN)/pip install --quiet --editable '.[cuda$(CUDA)]' torch torchvision 'jax[cuda$(CUDA)]'
+	REQUIRE_GPU=1 XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest tests/gpu
+	$(if $(DATA),$(BIN)/python benchmarks/gpu.py $(DATA))
 
 format: .venv/installed-dev
 	$(BIN)/ruff format .

@@ -1,9 +1,10 @@
 """Scaling, start-up, and the GIL: what the engine costs beyond its kernels.
 
-python benchmarks/engine.py DATA [scaling] [startup] [gil] [held] [stages]
+python benchmarks/engine.py DATA [scaling] [startup] [gil] [held] [stages] [tuning]
 """
 
 import collections
+import contextlib
 import os
 import statistics
 import subprocess
@@ -17,7 +18,7 @@ from pathlib import Path
 import lmdb
 import numpy as np
 import simplejpeg
-from product import images_per_second, open_layer, warm_up
+from product import WORKLOADS, images_per_second, open_layer, warm_up
 
 from prefetch import open_source, proto
 
@@ -63,12 +64,42 @@ def fill_rate(buffers):
     return len(buffers) / (time.perf_counter() - start)
 
 
+def tuning(data):
+    """Automatic counts, from 3 s after construction, against each hand-set pair."""
+    cores = len(os.sched_getaffinity(0))
+    settings = [
+        {},
+        *({"parser_threads": p, "threads": t} for p, t in ((1, 1), (1, cores), (2, cores))),
+    ]
+    for workload in WORKLOADS:
+        with contextlib.ExitStack() as stack:
+            layers = []
+            for counts in reversed(settings):  # the last, automatic one finds the index warm
+                layers.insert(0, stack.enter_context(open_layer(workload, data, **counts)))
+                warm_up(layers[0]) if counts else images_per_second(layers[0], 3)
+            chosen = [layers[0].stats()[name] for name in ("parser_threads", "threads", "prefetch")]
+            rounds = [[settled_rate(layer) for layer in layers] for _ in range(3 * ROUNDS)]
+            auto, *by_hand = np.transpose(rounds)
+            share = min(np.median(auto / each) for each in by_hand)
+            start = time.perf_counter()
+            while time.perf_counter() - start < 3:
+                layers[0].forward()
+                time.sleep(4 * layers[0].shape[0] / np.median(auto))
+            slow = layers[0].stats()["threads"]
+        print(
+            f"{workload}: {chosen} gives {share:.0%} of the best; slow consumer: {slow} thread(s)"
+        )
+
+
+def settled_rate(layer):
+    images_per_second(layer, 0.15)  # use up what was prefetched while others ran
+    return images_per_second(layer, 0.3)
+
+
 def startup(data):
     """From starting Python to the first batch, and opening a million records."""
     for workload in ("raw256", "train"):
-        code = (
-            f"from product import *; open_layer({workload!r}, {str(data)!r}).forward(); os._exit(0)"
-        )
+        code = f"from product import WORKLOADS, *; open_layer({workload!r}, {str(data)!r}).forward(); os._exit(0)"
         seconds = []
         for _ in range(ROUNDS):
             start = time.perf_counter()
@@ -165,5 +196,5 @@ def stages(data):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty:
         os.environ["PREFETCH_CACHE_DIR"] = empty
-        for part in sys.argv[2:] or ("scaling", "startup", "gil", "held", "stages"):
+        for part in sys.argv[2:] or ("scaling", "startup", "gil", "held", "stages", "tuning"):
             globals()[part](Path(sys.argv[1]).resolve())

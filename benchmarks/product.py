@@ -29,8 +29,9 @@ WORKLOADS = {
 }
 
 
-def open_layer(workload, data, **settings):
-    database, batch_size, transform, side = WORKLOADS[workload]
+def open_layer(workload, data, batch_size=None, **settings):
+    database, usual_batch_size, transform, side = WORKLOADS[workload]
+    batch_size = batch_size or usual_batch_size
     source = open_source(Path(data, database), stored_order="BGR")
     layer = DataLayer(source, batch_size, transform, **settings)
     assert layer.shape == (batch_size, 3, side, side)

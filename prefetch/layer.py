@@ -46,6 +46,7 @@ class DataLayer:
         parser_threads: int | None = None,
         prefetch: int | None = None,
         cache: bool | int = False,
+        device_cache: int = 0,
         precache: bool = False,
         seek_index: bool = True,
         labels: bool = True,

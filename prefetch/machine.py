@@ -12,17 +12,16 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 
 
-def usable_cores() -> int:
-    """Return the cores in this process's affinity mask, or its CPU quota if that is less."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+def usable_cores(ranks: int = 1) -> int:
+    """Return this rank's share of the machine or container, within its own affinity mask."""
+    cores = os.cpu_count() or 1
     for group in _control_groups("cpu"):
         quota = _numbers(group / "cpu.max")
         quota += _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
         if len(quota) == 2:  # "max" and -1, which mean no limit, are not numbers here
             cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return cores
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    return min(allowed, math.ceil(cores / ranks))
 
 
 def available_memory() -> int:

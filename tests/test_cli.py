@@ -6,6 +6,7 @@ from PIL import Image
 
 from prefetch import open_source
 from prefetch.cli.main import main
+from prefetch.config import read_prototxt
 from prefetch.transform.mean import read_mean
 from tests.support import ROOT, encoded_datum, run_python, save_image, write_lmdb
 
@@ -98,3 +99,12 @@ def test_the_process_exits_non_zero_without_a_traceback():
     result = run_python("import prefetch.__main__", "run", "missing.prototxt")
     assert result.returncode == 1
     assert result.stderr == "prefetch: error: missing.prototxt: No such file or directory\n"
+
+
+def test_tune_prints_lines_that_a_prototxt_accepts(command, jpeg_database, tmp_path):
+    text = command("tune", jpeg_database, "--recipe", "imagenet_train", "--seconds", 0.05)
+    table, lines = text.split("For data_param:")
+    assert len(table.splitlines()) >= 6
+    assert "Limited by" in table
+    (tmp_path / "net.prototxt").write_text(f'type: "Data" data_param {{ {lines} }}')
+    assert {"threads", "parser_threads", "prefetch"} <= set(read_prototxt("net.prototxt"))

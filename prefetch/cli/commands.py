@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ _OVERRIDES = (
     "batch_size",
     "threads",
     "parser_threads",
+    "prefetch",
+    "device",
     "seed",
     "dtype",
     "layout",
@@ -59,6 +62,27 @@ def run(options: Namespace) -> None:
             print(json.dumps({**stats, "shape": layer.shape}))
         else:
             _print_throughput(layer, stats)
+
+
+def tune(options: Namespace) -> None:
+    """Try thread counts and prefetch depths, and print the best for pasting into a prototxt."""
+    names = ("threads", "parser_threads", "prefetch")
+    fixed = {name: value for name in names if (value := getattr(options, name)) is not None}
+    print(*names, "images/s", "limited by", sep="  ")
+    trials = []
+    for trial in tools.sweep(partial(_open_layer, options), options.seconds, **fixed):
+        counts = (f"{trial[name]:{len(name)}}" for name in names)
+        print(
+            *counts,
+            f"{trial['images_per_second']:8,.0f}",
+            trial["bottleneck"],
+            sep="  ",
+            flush=True,
+        )
+        trials.append(trial)
+    best = tools.best_trial(trials)
+    print(f"\nLimited by {_ADVICE[best['bottleneck']]}\nFor data_param:")
+    print(*(f"  {name}: {best[name]}" for name in names), sep="\n")
 
 
 def preview(options: Namespace) -> None:
@@ -161,9 +185,9 @@ def _source(options: Namespace, settings: dict[str, Any]) -> Source:
     return open_source(settings.get("source", options.source))
 
 
-def _open_layer(options: Namespace) -> DataLayer:
+def _open_layer(options: Namespace, **counts: int) -> DataLayer:
     given = {name: value for name in _OVERRIDES if (value := getattr(options, name)) is not None}
-    given |= {"rank": 0, "world_size": 1}  # the command is one process, even inside a job
+    given |= {**counts, "rank": 0, "world_size": 1}  # the command is one process, even inside a job
     if options.recipe:
         given["transform"] = getattr(recipes, options.recipe)()
     if _is_prototxt(options.config):

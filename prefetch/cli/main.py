@@ -81,6 +81,12 @@ def _parser() -> argparse.ArgumentParser:
     _flag(preview, "out", "the picture to write (%(default)s)", default="preview.png")
     _flag(preview, "count", "how many samples (%(default)s)", type=int, default=32)
 
+    tune = add(commands.tune, "train_val.prototxt")
+    _add_layer_arguments(tune)
+    _flag(
+        tune, "seconds", "how long to measure each setting (%(default)s)", type=float, default=1.5
+    )
+
     convert = add(
         commands.convert, "--resize_height 256 --resize_width 256 images/ train.txt train_lmdb"
     )
@@ -148,6 +154,8 @@ def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     _flag(parser, "batch_size", "default: the prototxt's, else 64", type=int)
     _flag(parser, "threads", "transformer threads", type=int)
     _flag(parser, "parser_threads", "parser threads", type=int)
+    _flag(parser, "prefetch", "how many batches to keep ahead", type=int)
+    _flag(parser, "device", "cpu, cuda or cuda:N")
     _flag(parser, "seed", "the seed of order and augmentation", type=int)
     _flag(parser, "dtype", "the element type of batches", choices=DTYPES)
     _flag(parser, "layout", "the order of their axes", type=str.upper, choices=LAYOUTS)

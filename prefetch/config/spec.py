@@ -5,24 +5,24 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from prefetch import checks, machine
+from prefetch import checks
 from prefetch.config.ranks import Ranks, find_ranks
 from prefetch.errors import ConfigError, DeviceError, RecordError, SourceError
 from prefetch.sources import Source, open_source
 from prefetch.transform.backend import DTYPES, LAYOUTS, OutputFormat
+from prefetch.transform.cuda.device import gpu_count
 from prefetch.transform.spec import PHASES, Transform
 
 log = logging.getLogger("prefetch")
 
 _MOST_THREADS = 1024
-_DEFAULT_PREFETCH = 4
-_TRANSFORMERS_PER_PARSER = 4
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,11 @@ class LayerSpec:
     shuffle: bool
     seed: int
     output: OutputFormat
-    threads: int
-    parser_threads: int
-    prefetch: int
+    gpu: int | None
+    threads: int | None  # these three are tuned where they are None
+    parser_threads: int | None
+    prefetch: int | None
+    device_cache: int
     cache: bool | int
     precache: bool
     seek_index: bool
@@ -65,17 +67,14 @@ class LayerSpec:
         def switch(name: str, default: bool = False) -> bool:
             return default if given[name] is None else checks.switch(name, given[name])
 
-        def count(name: str, default: int) -> int:
-            return (
-                default
-                if given[name] is None
-                else checks.whole_number(name, given[name], 1, _MOST_THREADS)
-            )
+        def count(name: str) -> int | None:
+            value = given[name]
+            return None if value is None else checks.whole_number(name, value, 1, _MOST_THREADS)
 
-        _check_device(given["device"], transform)
         ranks, shuffle = find_ranks(given["rank"], given["world_size"]), switch("shuffle", train)
         last_batch = given["last_batch"] or ("drop" if train and shuffle else "partial")
-        threads, on_error = count("threads", machine.usable_cores()), given["on_error"]
+        on_error, gpu = given["on_error"], _gpu_number(given["device"], transform, ranks)
+        device_cache = _device_budget(given["device_cache"], gpu, transform)
         spec = cls(
             batch_size=checks.whole_number("batch_size", given["batch_size"], 1),
             transform=transform,
@@ -83,10 +82,12 @@ class LayerSpec:
             shuffle=shuffle,
             seed=checks.whole_number("seed", given["seed"], 0, 2**64 - 1),
             output=_output_format(given["dtype"], given["layout"], transform),
-            threads=threads,
-            parser_threads=count("parser_threads", -(-threads // _TRANSFORMERS_PER_PARSER)),
-            prefetch=count("prefetch", _DEFAULT_PREFETCH),
-            cache=_cache_budget(given["cache"]) or switch("precache"),
+            gpu=gpu,
+            device_cache=device_cache,
+            threads=count("threads"),
+            parser_threads=count("parser_threads"),
+            prefetch=count("prefetch"),
+            cache=_cache_budget(given["cache"]) or (switch("precache") and not device_cache),
             precache=switch("precache"),
             seek_index=switch("seek_index"),
             labels=switch("labels"),
@@ -130,12 +131,44 @@ def _cache_budget(cache: Any) -> bool | int:
     return checks.whole_number("cache (True, or a number of bytes)", whole, 0, 2**48)
 
 
-def _check_device(device: Any, transform: Transform) -> None:
-    kind = checks.one_of("device", str(device or "cpu").partition(":")[0], ("cpu", "cuda"))
-    if kind == "cuda":
-        raise DeviceError("this version has no GPU back end: use device='cpu'")
-    if transform.use_gpu_transform and device is None:
-        log.warning("use_gpu_transform is set; transforming on the CPU")
+def _device_budget(budget: Any, gpu: int | None, transform: Transform) -> int:
+    whole = int(budget) if isinstance(budget, float) and budget.is_integer() else budget
+    size = checks.whole_number("device_cache (a number of bytes)", whole or 0, 0, 2**48)
+    if size and gpu is None:
+        raise ConfigError('device_cache needs device="cuda"')
+    if transform.resizes_at_random:
+        needs_opencv = transform.interpolation_algo_down != "INTER_NEAREST" or (
+            transform.allow_upscale and transform.interpolation_algo_up != "INTER_NEAREST"
+        )
+    else:
+        needs_opencv = bool(transform.random_resized_crop) and not transform.antialias
+    if size and needs_opencv:
+        raise ConfigError(
+            "this random resize is OpenCV's, and runs on the CPU: use cache, not device_cache"
+        )
+    return size
+
+
+def _gpu_number(device: Any, transform: Transform, ranks: Ranks) -> int | None:
+    """Return the GPU to use, or None for the CPU."""
+    name = "cuda" if device is None and transform.use_gpu_transform else str(device or "cpu")
+    match = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", name)
+    if not match:
+        raise ConfigError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if name == "cpu":
+        return None
+    try:
+        count = gpu_count()
+    except DeviceError as error:
+        if device is not None:
+            raise
+        log.warning("use_gpu_transform is set, but transforms will run on the CPU: %s", error)
+        return None
+    # A launcher may show each rank only its own GPU.
+    number = int(match[1]) if match[1] else ranks.local_rank % count
+    if number >= count:
+        raise DeviceError(f"there is no {name}: this process sees {count} GPU(s)")
+    return number
 
 
 def _output_format(dtype: Any, layout: Any, transform: Transform) -> OutputFormat:

@@ -9,12 +9,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from prefetch.batch import PADDING_LABEL, Batch
+from prefetch.batch import Batch
 from prefetch.config.spec import LayerSpec
 from prefetch.engine.job import Job
 from prefetch.engine.reader import settle_shape
+from prefetch.engine.resources import Resources
 from prefetch.engine.schedule import Schedule
-from prefetch.engine.transformer import MOST_SUBSTITUTES, Resources
+from prefetch.engine.sizing import Counts
+from prefetch.engine.transformer import MOST_SUBSTITUTES
 from prefetch.errors import RecordError, SourceError
 from prefetch.images.table import Kind
 from prefetch.native.jit import Array, brief_kernel
@@ -36,8 +38,11 @@ class Assembler:
         self.first_shape = samples.shape(row)
         self.first_is_encoded = samples.images.rows["kind"][row] >= Kind.ENCODED
         self._no_labels = None if samples.labels is None or not spec.labels else samples.labels[:0]
-        self._itemsize = spec.output.numpy_dtype.itemsize
-        self.batch_bytes = schedule.batch_size * math.prod(self.first_shape) * self._itemsize
+        labels = samples.labels
+        self._label_bytes = 0 if labels is None else labels[:1].nbytes
+        sample_bytes = math.prod(self.first_shape) * spec.output.numpy_dtype.itemsize
+        self.batch_bytes = schedule.batch_size * (sample_bytes + self._label_bytes)
+        self.counts = Counts(1, 1, 1)  # kept up to date by the pipeline
 
     def lay_out(self, job: Job) -> list[slice]:
         """Read a job's samples, give each its place in a blob, and return the slices to fill."""
@@ -46,84 +51,57 @@ class Assembler:
         if rows:
             samples = job.samples = self._shared.reader.read(*self._schedule.places(job.span))
             if samples.labels is None and self._no_labels is not None:  # no record could be read
-                samples.labels = np.zeros_like(
-                    self._no_labels, shape=(rows * steps, *self._no_labels.shape[1:])
-                )
+                shape = (rows * steps, *self._no_labels.shape[1:])
+                samples.labels = np.zeros_like(self._no_labels, shape=shape)
             if samples.uniform:
                 job.shapes = [samples.shape(0)] * steps
             else:
                 batches = (range(step * rows, (step + 1) * rows) for step in range(steps))
                 job.shapes = [settle_shape(samples, batch) or self.first_shape for batch in batches]
-        count = self._schedule.batch_size if self._spec.last_batch == "pad" else rows
-        places = []
+        count, backend = self._schedule.batch_size if job.pad else rows, self._shared.backend
         for shape in job.shapes:
-            blob, address = self._shared.backend.allocate(
-                self._spec.output.batch_shape(count, shape)
+            blob = backend.allocate(
+                self._spec.output.batch_shape(count, shape), count * self._label_bytes
             )
+            blob.labels = self._no_labels
             job.blobs.append(blob)
-            places.append((address, math.prod(shape) * self._itemsize))
         if rows:
+            places = [(blob.lease.slot.address, blob.sample_bytes) for blob in job.blobs]
             _set_targets(job.samples.plans, np.array(places))
-        self._shared.meters.add_read(time.perf_counter() - started)
-        return self._slices(rows * steps, job.urgent)
+        self._shared.meters.add_read(rows * steps, time.perf_counter() - started)
+        slices = self._slices(rows * steps, job.urgent)
+        job.slices_left = len(slices)
+        return slices
 
     def _slices(self, total: int, urgent: bool) -> list[slice]:
         """Cut a job into as few slices as keep every transformer busy."""
         each = self._shared.meters.seconds_per_sample or (1e-3 if self.first_is_encoded else 5e-5)
-        threads = self._spec.threads
-        hands = threads if urgent else math.ceil(2 * threads / self._spec.prefetch)
+        _, threads, prefetch = self.counts
+        hands = threads if urgent else math.ceil(2 * threads / max(2, prefetch))
         seconds = total * each
-        count = min(
-            total, int(max(seconds / _LONGEST_SLICE, min(hands, seconds / _SHORTEST_SLICE), 1))
-        )
+        wanted = max(seconds / _LONGEST_SLICE, min(hands, seconds / _SHORTEST_SLICE))
+        count = max(1, min(total, int(wanted)))
         return [slice(total * i // count, total * (i + 1) // count) for i in range(count)]
 
-    def collect(self, job: Job, step: int, endless: bool) -> Batch:
-        """Return one of a finished job's batches, or raise for a bad record in it."""
-        data, job.blobs[step] = job.blobs[step], None
-        first, source = step * job.rows, self._shared.reader.source
-        index, labels = np.empty(0, np.int64), self._no_labels
-        if job.rows:
-            index = job.samples.records[first : first + job.rows]
-            if labels is not None and job.samples.labels is not None:
-                labels = job.samples.labels[first : first + job.rows]
-        batch = Batch(data, labels, index, source)
-        if job.failures or len(data) > job.rows:
-            lost = self._report_failures(job, range(first, first + job.rows))
-            kept = np.delete(np.arange(job.rows), lost)
-            if len(kept) < len(data):
-                batch = self._only(batch, kept, pad=self._spec.last_batch == "pad" and not endless)
-        self._shared.meters.batches += 1
-        self._shared.meters.images += min(job.rows, len(batch.index))
-        return batch
+    def collect(self, job: Job, step: int) -> Batch:
+        """Return the next of a finished job's batches, or raise for a bad record in it."""
+        blob, index, meters = job.blobs.pop(0), job.indices[step], self._shared.meters
+        if job.failures:
+            self._report_failures(job, range(step * job.rows, (step + 1) * job.rows))
+        meters.batches += 1
+        meters.images += min(job.rows, len(index))
+        return Batch(*self._shared.backend.deliver(blob), index, self._shared.reader.source)
 
-    def _only(self, batch: Batch, kept: Array, pad: bool) -> Batch:
-        """Move the kept rows to the front, and drop or blank the rest."""
-        data, count = batch.data, len(kept)
-        data[:count] = data[kept]
-        data[count:] = 0
-        size = len(data) if pad else count
-        index, labels = np.full(size, -1), batch.label
-        index[:count] = batch.index[kept]
-        if labels is not None:
-            labels = np.full((size, *labels.shape[1:]), PADDING_LABEL, labels.dtype)
-            labels[:count] = batch.label[kept]
-        return Batch(data[:size], labels, index, self._shared.reader.source)
-
-    def _report_failures(self, job: Job, rows: range) -> list[int]:
-        """Raise, or count and report what was skipped. Return the rows that stay empty."""
-        failed = sorted(row for row in job.failures if row in rows)
-        for row in failed:
+    def _report_failures(self, job: Job, rows: range) -> None:
+        """Raise, or count and report what was skipped."""
+        for row in sorted(row for row in job.failures if row in rows):
             errors = job.failures[row]
             if self._spec.on_error == "raise":
                 raise errors[0]
             if row in job.lost and self._shared.substitutes:
-                raise SourceError(
-                    f"{MOST_SUBSTITUTES} substitutes in a row were bad too for {errors[0]}"
-                )
+                raise SourceError(f"{MOST_SUBSTITUTES} substitutes were bad too for {errors[0]}")
             for error in errors:
                 self._skip(error, self._spec.on_error, job.rows)
-        return [row - rows.start for row in failed if row in job.lost]
 
     def _skip(
         self, error: RecordError, handler: str | Callable[[RecordError], object], rows: int

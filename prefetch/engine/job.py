@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
-from typing import Any
 
 from prefetch.engine.schedule import Span
 from prefetch.errors import RecordError
 from prefetch.images.table import Images
 from prefetch.native.jit import Array
-from prefetch.transform.backend import Shape
+from prefetch.transform.backend import Blob, Shape
 
 
 @dataclass
@@ -38,12 +37,16 @@ class Job:
 
     span: Span
     rows: int  # samples in each batch
+    pad: bool  # whether a short batch is filled up
     urgent: bool  # whether no job is ahead of it, so that the consumer is waiting
     samples: Samples = field(init=False)
-    blobs: list[Any] = field(default_factory=list)
+    blobs: list[Blob] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)
     failures: dict[int, list[RecordError]] = field(default_factory=dict)  # by row
     lost: set[int] = field(default_factory=set)  # the rows for which nothing stands in
+    indices: list[Array] = field(default_factory=list)  # each sealed blob's record numbers
+    slices_left: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)  # guards that count
 
     taken: int = 0  # batches already delivered
     cancelled: bool = False

@@ -6,6 +6,8 @@ import threading
 import time
 from typing import Any
 
+from prefetch.native.scratch import kept_by_this_thread
+
 _STARVED_SHARE = 0.05  # a consumer that waits for less of its time than this sets the pace
 
 
@@ -17,17 +19,22 @@ class Meters:
         self.started = time.perf_counter()
         self.batches = self.images = self.skipped = 0
         self.read_seconds = self.decode_seconds = self.transform_seconds = 0.0
+        self.samples_read = self.samples_filled = 0
+        self.thread_bytes = 0  # the most host memory that one transformer keeps
         self.seconds_per_sample = 0.0  # a transformer's, lately; 0 until it is known
 
-    def add_read(self, seconds: float) -> None:
+    def add_read(self, samples: int, seconds: float) -> None:
         """Count a parser's work."""
         with self._lock:
             self.read_seconds += seconds
+            self.samples_read += samples
 
     def add_slice(self, samples: int, decode_seconds: float, transform_seconds: float) -> None:
         """Count a transformer's work."""
         each = (decode_seconds + transform_seconds) / samples
         with self._lock:
+            self.samples_filled += samples
+            self.thread_bytes = max(self.thread_bytes, kept_by_this_thread.size)
             self.decode_seconds += decode_seconds
             self.transform_seconds += transform_seconds
             # Follow a fall at once, since the first slices include compiling or loading kernels.

@@ -3,32 +3,20 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
 
 import numpy as np
 
+from prefetch.batch import PADDING_LABEL
 from prefetch.engine.job import Job, Samples
 from prefetch.engine.order import substitute
-from prefetch.engine.reader import DataReader, settle_shape
-from prefetch.engine.stats import Meters
+from prefetch.engine.reader import settle_shape
+from prefetch.engine.resources import Resources
 from prefetch.images.decode import Decoder
-from prefetch.images.jpeg.index import SeekIndex
-from prefetch.transform.backend import Backend
-from prefetch.transform.cache import CacheClient, PixelCache
+from prefetch.native.jit import Array
+from prefetch.transform.backend import Blob
+from prefetch.transform.cache import CacheClient
 
 MOST_SUBSTITUTES = 64
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What all threads of a layer share."""
-
-    reader: DataReader
-    backend: Backend
-    index: SeekIndex | None
-    cache: PixelCache | None
-    substitutes: bool  # whether another record stands in for a bad one
-    meters: Meters
 
 
 class Transformer:
@@ -37,35 +25,62 @@ class Transformer:
     def __init__(self, shared: Resources) -> None:
         self._shared = shared
         self._decoder = Decoder(shared.index)
-        self._cache = CacheClient(shared.cache, self._decoder) if shared.cache else None
-        self._executor = shared.backend.executor()
+        self._caches = [
+            CacheClient(cache, self._decoder, shared.backend) for cache in shared.caches
+        ]
+        self._executor = shared.backend.executor(shared.output, shared.norm)
+        self.finish = self._executor.finish
 
     def __call__(self, job: Job, rows: slice) -> None:
-        """Fill some rows of a job, and note those that fail."""
-        for row, cause in self._fill(job.samples, rows).items():
-            self._handle_failure(job, rows.start + row, cause)
+        """Fill some rows of a job, and note those that fail. The last slice seals its blobs."""
+        if job.rows:
+            blobs = job.blobs[rows.start // job.rows : (rows.stop - 1) // job.rows + 1]
+            for row, cause in self._fill(job.samples, rows, blobs).items():
+                self._handle_failure(job, rows.start + row, cause)
+        with job.lock:
+            job.slices_left -= 1
+            last = not job.slices_left
+        if last:
+            job.indices = [self._seal(job, step) for step in range(job.span.steps)]
 
     def precache(self, records: range) -> None:
-        """Add records to the cache. Bad ones are reported when a batch comes to them."""
-        if self._cache and self._shared.cache and not self._shared.cache.full:
+        """Add records to the caches. Bad ones are reported when a batch comes to them."""
+        if not all(client.cache.full for client in self._caches):
             numbers = np.arange(records.start, records.stop)
             samples = self._shared.reader.read(np.zeros_like(numbers), numbers, numbers)
-            self._cache.serve(samples.images, samples.plans, numbers)
+            for client in self._caches:
+                client.serve(samples.images, samples.plans, numbers)
 
-    def _fill(self, samples: Samples, rows: slice) -> dict[int, str]:
+    def _fill(self, samples: Samples, rows: slice, blobs: list[Blob]) -> dict[int, str]:
         started = time.perf_counter()
-        images, plans, records = (
-            samples.images.part(rows),
-            samples.plans[rows],
-            samples.records[rows],
-        )
-        if self._cache:
-            self._cache.serve(images, plans, records)
-        self._decoder.decode(images, samples.windows[rows], records)
+        images, plans = samples.images.part(rows), samples.plans[rows]
+        for client in self._caches:
+            client.serve(images, plans, samples.records[rows])
+        self._decoder.decode(images, samples.windows[rows], samples.records[rows])
         decoded = time.perf_counter()
-        self._executor.execute(images, plans)
-        self._shared.meters.add_slice(len(plans), decoded - started, time.perf_counter() - decoded)
+        blocked = self._executor.execute(images, plans, blobs)
+        transforming = time.perf_counter() - decoded - blocked
+        self._shared.meters.add_slice(len(plans), decoded - started, transforming)
         return images.failures
+
+    def _seal(self, job: Job, step: int) -> Array:
+        """Close the gaps that bad records left, pad if asked to, and return the record numbers."""
+        blob, first = job.blobs[step], step * job.rows
+        index, labels = np.empty(0, np.int64), blob.labels
+        if job.rows:
+            index = job.samples.records[first : first + job.rows]
+            if labels is not None and job.samples.labels is not None:
+                labels = job.samples.labels[first : first + job.rows]
+        kept = None
+        if job.lost or job.rows < blob.shape[0]:
+            kept = [row for row in range(job.rows) if first + row not in job.lost]
+            size = blob.shape[0] if job.pad else len(kept)
+            index = _padded(index[kept], size, -1)
+            labels = None if labels is None else _padded(labels[kept], size, PADDING_LABEL)
+        blob.labels = labels
+        self._executor.seal(blob, kept)
+        blob.shape = (len(index), *blob.shape[1:])
+        return index
 
     def _handle_failure(self, job: Job, row: int, cause: str) -> None:
         reader, samples = self._shared.reader, job.samples
@@ -76,7 +91,7 @@ class Transformer:
             other = reader.read(epoch, position, np.array([record]))
             settle_shape(other, range(1), job.shapes[row // job.rows])
             other.plans["target"] = samples.plans["target"][row]
-            failures = self._fill(other, slice(0, 1))
+            failures = self._fill(other, slice(0, 1), [job.blobs[row // job.rows]])
             if not failures:
                 samples.records[row] = record
                 if samples.labels is not None and other.labels is not None:
@@ -84,3 +99,8 @@ class Transformer:
                 return
             errors.append(reader.error(record, failures[0]))
         job.lost.add(row)
+
+
+def _padded(values: Array, size: int, filler: int) -> Array:
+    padding = np.full((size - len(values), *values.shape[1:]), filler, values.dtype)
+    return np.concatenate([values, padding])

@@ -19,47 +19,67 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from prefetch.engine import gil
 from prefetch.engine.job import Job
 from prefetch.errors import PrefetchError
 
 Parse = Callable[[Job], list[slice]]
-Fill = Callable[[Job, slice], None]
+Queue = SimpleQueue[tuple[Job, slice] | None]
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.25
 _JOIN_SECONDS = 5.0  # a thread stuck on a dead disk is left behind rather than waited for
 
 
+class Fill(Protocol):
+    """The work of one transformer thread."""
+
+    finish: Callable[[], None]
+
+    def __call__(self, job: Job, rows: slice) -> None:
+        """Fill some rows of a job."""
+
+
 class Workers:
     """Parser and transformer threads. They refer to nothing that would keep a layer alive."""
 
     def __init__(
-        self, parse: Parse, make_fill: Callable[[], Fill], parsers: int, transformers: int
+        self, parse: Parse, make_fill: Callable[[], Fill], bind_thread: Callable[[], None]
     ) -> None:
-        self.parsers, self.transformers = parsers, transformers
+        self._parse, self._make_fill, self._bind_thread = parse, make_fill, bind_thread
+        self._parsers = 0
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
-        self._queues: list[SimpleQueue[tuple[Job, slice] | None]] = []
-        self._queues += [SimpleQueue() for _ in range(transformers)]
-        self._turns = itertools.count()
+        self._queues: list[Queue] = []  # replaced, never changed, so that it can be read unlocked
+        self._turns, self._numbers = itertools.count(), itertools.count()
         self._lock = threading.Lock()
         self._stopping = False
         self._waiting = 0.0, 0.0  # the total of past waits, and when the present one began
         self._process = os.getpid()
         self._threads: list[threading.Thread] = []
         _running.add(self)
-        try:
-            for number in range(parsers):
-                self._start(f"parser-{number}", partial(self._run_parser, parse))
-            for number, queue in enumerate(self._queues):
-                self._start(
-                    f"transformer-{number}", partial(self._run_transformer, make_fill(), queue)
-                )
-        except BaseException:
+
+    def resize(self, parsers: int, transformers: int) -> None:
+        """Start or retire threads. One that retires first finishes all that it was dealt."""
+        self._check_process()
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        while self._parsers < parsers:
+            self._start("parser", self._run_parser)
+            self._parsers += 1
+        while self._parsers > parsers:
+            self._jobs.put(None)
+            self._parsers -= 1
+        while len(self._queues) < transformers:
+            queue: Queue = SimpleQueue()
+            self._start("transformer", partial(self._run_transformer, self._make_fill(), queue))
+            self._queues = [*self._queues, queue]
+        with self._lock:
+            for queue in self._queues[transformers:]:
+                queue.put(None)
+            self._queues = self._queues[:transformers]
+        if self._stopping:  # closed from another thread meanwhile
             self.stop()
-            raise
 
     def submit(self, job: Job) -> None:
         """Start work on a job."""
@@ -72,10 +92,7 @@ class Workers:
         try:
             self._waiting = waited, time.perf_counter()
             while job.unfinished:
-                if self._process != os.getpid():
-                    raise PrefetchError(
-                        "threads do not survive a fork: make the layer in the child"
-                    )
+                self._check_process()
                 if self._stopping:
                     raise PrefetchError("the layer is closed")
                 job.signal.acquire(timeout=_POLL_SECONDS)
@@ -90,7 +107,7 @@ class Workers:
     def stop(self) -> None:
         """Tell the threads to end. Takes no lock, so a finaliser may call it."""
         self._stopping = True
-        for _ in range(self.parsers):
+        for _ in range(self._parsers):
             self._jobs.put(None)
         for queue in self._queues:
             queue.put(None)
@@ -103,37 +120,46 @@ class Workers:
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
 
-    def _start(self, name: str, target: Callable[[], None]) -> None:
-        thread = threading.Thread(target=target, name=f"prefetch-{name}", daemon=True)
+    def _check_process(self) -> None:
+        if self._process != os.getpid():
+            raise PrefetchError("threads do not survive a fork: make the layer in the child")
+
+    def _start(self, role: str, target: Callable[[], None]) -> None:
+        name = f"prefetch-{role}-{next(self._numbers)}"
+        thread = threading.Thread(target=target, name=name, daemon=True)
         thread.start()
         self._threads.append(thread)
 
-    def _run_parser(self, parse: Parse) -> None:
+    def _run_parser(self) -> None:
         while job := self._jobs.get():
-            self._attempt(job, partial(self._deal, parse, job))
+            self._attempt(job, partial(self._deal, job))
             del job  # or its blobs would stay out of the pool while this thread sleeps
-        gil.restore(after_hold=False)
+        gil.restore(after_hold=not self._stopping)
 
-    def _deal(self, parse: Parse, job: Job) -> None:
-        slices = parse(job)
-        job.unfinished += len(slices)
-        for rows in slices:
-            self._queues[next(self._turns) % len(self._queues)].put((job, rows))
+    def _deal(self, job: Job) -> None:
+        slices = self._parse(job)
+        with self._lock:
+            job.unfinished += len(slices)
+            for rows in slices:
+                self._queues[next(self._turns) % len(self._queues)].put((job, rows))
 
-    def _run_transformer(self, fill: Fill, queue: SimpleQueue[tuple[Job, slice] | None]) -> None:
+    def _run_transformer(self, fill: Fill, queue: Queue) -> None:
         while task := self._next_task(queue):
             self._attempt(task[0], partial(fill, *task))
             del task
-        gil.restore(after_hold=False)
+        gil.restore(after_hold=not self._stopping)
+        fill.finish()
 
-    def _next_task(self, own: SimpleQueue[tuple[Job, slice] | None]) -> tuple[Job, slice] | None:
+    def _next_task(self, own: Queue) -> tuple[Job, slice] | None:
         while not self._stopping:
             # Helping out keeps one slow image, or one descheduled thread, from stalling the rest.
-            queue = own if own.qsize() else max(self._queues, key=SimpleQueue.qsize)
+            queue = own if own.qsize() else max(self._queues, key=SimpleQueue.qsize, default=own)
             with contextlib.suppress(Empty):
-                if queue.qsize():
-                    return queue.get_nowait()
-                return own.get(timeout=gil.HOLD_SECONDS if gil.is_shortened() else None)
+                if queue is own or not queue.qsize():
+                    return own.get(timeout=gil.HOLD_SECONDS if gil.is_shortened() else None)
+                if task := queue.get_nowait():
+                    return task
+                queue.put(None)  # that was another thread's notice to retire
             gil.restore(after_hold=True)
         return None
 
@@ -143,6 +169,7 @@ class Workers:
         if not job.cancelled:
             clock = gil.read_clock(self.consumer_waited())
             try:
+                self._bind_thread()
                 work()
             except BaseException as error:  # handed to the consumer
                 job.error = job.error or error

@@ -42,6 +42,7 @@ IMAGE = np.dtype(
         ("top", "i4"),  # where these pixels lie in the picture, if only a part was decoded
         ("left", "i4"),
         ("order", "i4"),
+        ("on_device", "i4"),  # whether the address is a GPU's
         ("orientation", "i4"),  # the EXIF orientation to apply when decoding; 0 is none
     ],
     align=True,
@@ -91,7 +92,7 @@ class Images:
         """Point a row at the contents of an image file, without copying them."""
         data = np.frombuffer(contents, np.uint8)
         self.owners.append(data)
-        self.rows[row] = (address_of(data), data.size, 0, 0, 0, Kind.ENCODED, 0, 0, 0, 0, 0, 0, 0)
+        self.rows[row] = (address_of(data), data.size, 0, 0, 0, Kind.ENCODED, *[0] * 8)
 
     def put_pixels(
         self, row: int, planes: Array, order: Order = Order.UNKNOWN, top: int = 0, left: int = 0
@@ -100,7 +101,7 @@ class Images:
         kind = {np.dtype(np.uint8): Kind.BYTES, np.dtype(np.float32): Kind.FLOATS}[planes.dtype]
         self.owners.append(planes)
         place = (address_of(planes), 0, *planes.strides)
-        self.rows[row] = (*place, kind, *planes.shape, top, left, order, 0)
+        self.rows[row] = (*place, kind, *planes.shape, top, left, order, 0, 0)
 
     def file(self, row: int) -> Array:
         """Return the bytes of a row that holds an image file."""

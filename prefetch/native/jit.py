@@ -88,9 +88,15 @@ def array_at(
     owner: object,
     typestr: str = "|u1",
     strides: tuple[int, ...] | None = None,
+    writable: bool = False,
 ) -> Array:
-    """Return a read-only array over memory that `owner` keeps alive. For use from Python."""
-    interface = {"data": (address, True), "shape": shape, "typestr": typestr, "strides": strides}
+    """Return an array over memory that `owner` keeps alive. For use from Python."""
+    interface = {
+        "data": (address, not writable),
+        "shape": shape,
+        "typestr": typestr,
+        "strides": strides,
+    }
     return np.asarray(_Foreign({**interface, "version": 3}, owner))
 
 

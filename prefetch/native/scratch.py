@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +10,13 @@ import numpy as np
 from prefetch.native.jit import Array, inlined
 
 _KEEP_AT_MOST = 64 << 20
+
+
+class _Tally(threading.local):
+    size = 0
+
+
+kept_by_this_thread = _Tally()
 
 
 class Scratch:
@@ -23,6 +31,7 @@ class Scratch:
             return self._buffer
         buffer = np.empty(size + size // 4, np.uint8)
         if size <= _KEEP_AT_MOST:  # one giant image should not hold memory for the whole run
+            kept_by_this_thread.size += len(buffer) - len(self._buffer)
             self._buffer = buffer
         return buffer
 

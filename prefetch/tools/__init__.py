@@ -5,6 +5,16 @@ from prefetch.tools.index import build_index
 from prefetch.tools.info import describe
 from prefetch.tools.mean import compute_mean, save_mean
 from prefetch.tools.preview import preview
-from prefetch.tools.throughput import measure
+from prefetch.tools.throughput import best_trial, measure, sweep
 
-__all__ = ["build_index", "compute_mean", "convert", "describe", "measure", "preview", "save_mean"]
+__all__ = [
+    "best_trial",
+    "build_index",
+    "compute_mean",
+    "convert",
+    "describe",
+    "measure",
+    "preview",
+    "save_mean",
+    "sweep",
+]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from prefetch.images.table import Images
 from prefetch.native.jit import Array
+from prefetch.transform.mean import Normalisation
+from prefetch.transform.pool import Lease, Pool
 
 DTYPES = ("float32", "float16", "bfloat16", "uint8")
 LAYOUTS = ("NCHW", "NHWC")
@@ -38,21 +41,55 @@ class OutputFormat:
         return (count, *sample) if self.layout == "NCHW" else (count, *sample[1:], sample[0])
 
 
+@dataclass(eq=False)
+class Blob:
+    """The memory of one batch, from its allocation until its delivery."""
+
+    lease: Lease
+    shape: tuple[int, ...]
+    sample_bytes: int
+    labels: Array | None = None  # on the host; set by `seal`, which may also shorten the shape
+    labels_at: int = 0  # their offset in the slot, on a device
+    ready_after: list[Any] = field(default_factory=list)  # the ready fence: CUDA events
+
+
 class Executor(Protocol):
     """One thread's means of carrying out plans."""
 
-    def execute(self, images: Images, plans: Array) -> None:
-        """Write each sample to its plan's target."""
+    def execute(self, images: Images, plans: Array, blobs: Sequence[Blob]) -> float:
+        """Write each sample to its plan's target, which is in one of the blobs or in a cache.
+
+        Returns the seconds spent waiting for the device, which more threads would not save.
+        """
+
+    def seal(self, blob: Blob, kept: Sequence[int] | None) -> None:
+        """End the work on a blob: move the `kept` rows to its front, and blank the rest."""
+
+    def finish(self) -> None:
+        """Wait until all that was asked for has been done."""
 
 
 class Backend(Protocol):
     """A device's memory, and its executors."""
 
-    def allocate(self, shape: tuple[int, ...]) -> tuple[Any, int]:
-        """Return a blob and its address. Its memory is reused once nothing refers to it."""
+    name: str
+    pool: Pool
 
-    def keep_idle(self, blobs: int) -> None:
-        """Set how many unused blobs may be kept for reuse."""
+    @property
+    def thread_bytes(self) -> int:
+        """How much of the device's memory each transformer keeps."""
 
-    def executor(self) -> Executor:
-        """Return an executor for the calling thread."""
+    def bind_thread(self) -> None:
+        """Prepare a thread of the engine's own for work on this device."""
+
+    def allocate(self, shape: tuple[int, ...], label_bytes: int) -> Blob:
+        """Return an uninitialised blob."""
+
+    def executor(self, output: OutputFormat, norm: Normalisation) -> Executor:
+        """Return an executor for one thread."""
+
+    def deliver(self, blob: Blob) -> tuple[Any, Any]:
+        """Return a sealed blob's data and labels, ready for the calling thread to use."""
+
+    def free_memory(self) -> int:
+        """Return how many more bytes the device has."""

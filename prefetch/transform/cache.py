@@ -1,4 +1,4 @@
-"""`cache=`: decoded pixels, kept after any fixed resize and before anything random.
+"""The caches of decoded pixels, kept after any fixed resize and before anything random.
 
 Records are kept first come, first served, and never evicted: under a full reshuffle no record is
 likelier to be needed than another. Threads and ranks add to it with atomic operations alone.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import weakref
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,15 @@ from prefetch import machine
 from prefetch.errors import ConfigError
 from prefetch.images.decode import Decoder
 from prefetch.images.table import WINDOW, Images, Kind, set_planes
-from prefetch.native.jit import Array, Row, atomic_add, inlined, kernel, signed, start_of
+from prefetch.native.jit import Array, Row, address_of, atomic_add, inlined, kernel, signed
 from prefetch.native.scratch import aligned
 from prefetch.native.shared_memory import private_memory, shared_memory
-from prefetch.transform.backend import OutputFormat
+from prefetch.transform.backend import Backend, OutputFormat
 from prefetch.transform.cpu.backend import CpuExecutor
 from prefetch.transform.filters import Filter, axes_of
 from prefetch.transform.mean import Normalisation
 from prefetch.transform.plan import plan_window
+from prefetch.transform.pool import Slot
 from prefetch.transform.spec import Transform
 
 log = logging.getLogger("prefetch")
@@ -34,17 +35,46 @@ _RESERVED, _USED, _KEPT, _SLOTS = range(4)
 _CLAIM_BITS = 20
 
 
-class PixelCache:
-    """The cache of one layer, or of the same layer in each rank of a machine."""
+class Rules(NamedTuple):
+    """Where a cache's pixels lie, and how far through the transform they are."""
 
-    _live: ClassVar[weakref.WeakSet[PixelCache]] = weakref.WeakSet()
+    address: int
+    size: int
+    fixed_resize: bool
+    fixed_crop: bool
+    on_device: bool
+
+
+class PixelCache:
+    """Kept pixels in host or device memory, and the table that says which they are."""
+
+    _on_host: ClassVar[weakref.WeakSet[PixelCache]] = weakref.WeakSet()
 
     def __init__(
-        self, budget: int | None, records: int, transform: Transform, train: bool,
+        self, table: Array, arena: Slot, transform: Transform, train: bool, on_device: bool
+    ) -> None:
+        self.table, self._arena, self.on_device = table, arena, on_device
+        self.capacity: int = arena.size
+        fixed_resize = not (transform.random_resized_crop or transform.resizes_at_random)
+        self.rules = Rules(
+            arena.address, arena.size, fixed_resize, fixed_resize and not train, on_device
+        )
+
+    @classmethod
+    def in_device_memory(
+        cls, arena: Slot, records: int, transform: Transform, train: bool
+    ) -> PixelCache:
+        """Return a cache of one rank, in memory of its GPU."""
+        return cls(np.zeros(_SLOTS + records, np.int64), arena, transform, train, on_device=True)
+
+    @classmethod
+    def in_host_memory(
+        cls, budget: int | None, records: int, transform: Transform, train: bool,
         shared_name: str | None, local_ranks: int,
-    ) -> None:  # fmt: skip
+    ) -> PixelCache:  # fmt: skip
+        """Return a cache that the machine's ranks share, or else this rank's share of one."""
         if budget is None:
-            promised = sum(cache.capacity - cache.used for cache in self._live)
+            promised = sum(cache.capacity - cache.used for cache in cls._on_host)
             budget = max(0, machine.available_memory() - promised) // 2
         table = -(-8 * (_SLOTS + records) // 64) * 64
         memory = None
@@ -56,14 +86,11 @@ class PixelCache:
         try:
             whole = np.frombuffer(memory or private_memory(table + budget // local_ranks), np.uint8)
         except OSError as error:
-            raise ConfigError(
-                f"no room for a cache of {budget:,} bytes: {error.strerror}"
-            ) from error
-        self.table, self.arena = whole[:table].view(np.int64), whole[table:]
-        self.capacity: int = len(self.arena)
-        self.fixed_resize = not (transform.random_resized_crop or transform.resizes_at_random)
-        self.fixed_crop = self.fixed_resize and not train
-        self._live.add(self)
+            raise ConfigError(f"no room for a cache of {budget:,} bytes: {error}") from error
+        arena = Slot(whole, address_of(whole) + table, len(whole) - table)
+        cache = cls(whole[:table].view(np.int64), arena, transform, train, on_device=False)
+        cls._on_host.add(cache)
+        return cache
 
     @property
     def used(self) -> int:
@@ -84,20 +111,29 @@ class PixelCache:
 class CacheClient:
     """One thread's access to a cache."""
 
-    def __init__(self, cache: PixelCache, decoder: Decoder) -> None:
-        self._cache, self._decoder = cache, decoder
-        self._writer = CpuExecutor(OutputFormat("uint8", "NCHW"), Normalisation.of(Transform()))
+    def __init__(self, cache: PixelCache, decoder: Decoder, backend: Backend) -> None:
+        self.cache, self._decoder = cache, decoder
+        as_kept = OutputFormat("uint8", "NCHW"), Normalisation.of(Transform())
+        self._writer = backend.executor(*as_kept) if cache.on_device else CpuExecutor(*as_kept)
 
     def serve(self, images: Images, plans: Array, records: Array) -> None:
         """Point rows at kept pixels, first adding those that fit, and trim their plans to match."""
-        cache = self._cache
-        fresh, kept_plans = images.copy(), plans.copy()
+        fresh, kept_plans = Images.blank(len(plans), images.owners), np.empty_like(plans)
         windows = np.zeros(len(plans), WINDOW)
-        shared = (records, cache.fixed_resize, cache.table, cache.arena, fresh.rows, kept_plans)
-        if _look_up(images.rows, plans, *shared, cache.fixed_crop, windows):
+        shared = (
+            images.rows,
+            plans,
+            records,
+            self.cache.rules,
+            self.cache.table,
+            fresh.rows,
+            kept_plans,
+        )
+        if _look_up(*shared, windows):
             self._decoder.decode(fresh, windows, records)
-            self._writer.execute(fresh, kept_plans)
-            _publish(images.rows, plans, *shared)
+            self._writer.execute(fresh, kept_plans, ())
+            self._writer.finish()  # other threads read an entry as soon as it is published
+            _publish(*shared)
             for row, cause in fresh.failures.items():
                 images.fail(row, cause)
 
@@ -123,35 +159,44 @@ def _narrow_to_fixed_steps(image: Row, plan: Row, fixed_resize: bool, fixed_crop
 
 
 @inlined
-def _use_kept(image: Row, plan: Row, kept: Row, fixed_resize: bool) -> None:
+def _use_kept(image: Row, plan: Row, kept: Row, rules: Rules) -> None:
     set_planes(image, kept.target, kept.height, kept.width, kept.width)
-    image.channels, image.top, image.left, image.orientation = kept.channels, kept.top, kept.left, 0
-    if fixed_resize:
+    image.channels, image.top, image.left = kept.channels, kept.top, kept.left
+    image.orientation, image.on_device = 0, rules.on_device
+    if rules.fixed_resize:
         plan.filter = Filter.NONE.value
+
+
+@inlined
+def _gains(image: Row, plan: Row, rules: Rules) -> bool:
+    """Say whether keeping an image saves decoding it, resizing it, or sending it."""
+    if image.kind != Kind.BYTES:
+        return bool(image.kind >= Kind.ENCODED)
+    resized_once = rules.fixed_resize and plan.filter != Filter.NONE
+    return bool(not image.on_device and (resized_once or rules.on_device))
 
 
 @kernel
 def _look_up(
-    images: Array, plans: Array, records: Array, fixed_resize: bool, table: Array, arena: Array,
-    fresh: Array, kept_plans: Array, fixed_crop: bool, windows: Array,
+    images: Array, plans: Array, records: Array, rules: Rules, table: Array, fresh: Array,
+    kept_plans: Array, windows: Array,
 ) -> int:  # fmt: skip
-    """Serve the rows that are kept. Leave in `fresh` those now to be added, and count them."""
+    """Serve the rows that are kept. Put in `fresh` those now to be added, and count them."""
     count = 0
     for i in range(len(images)):
+        kept_plans[i] = plans[i]
         image, kept, slot = images[i], kept_plans[i], _SLOTS + records[i]
-        fresh[i].kind = Kind.BROKEN.value
-        resized_once = image.kind == Kind.BYTES and fixed_resize and kept.filter != Filter.NONE
-        if image.kind < Kind.ENCODED and not resized_once:
+        if not _gains(image, kept, rules):
             continue
-        _narrow_to_fixed_steps(image, kept, fixed_resize, fixed_crop)
+        _narrow_to_fixed_steps(image, kept, rules.fixed_resize, rules.fixed_crop)
         state, size = table[slot], aligned(signed(kept.channels) * kept.height * kept.width)
         if state >> _CLAIM_BITS:
-            kept.target = start_of(arena) + 64 * ((state >> _CLAIM_BITS) - 1)
-            _use_kept(image, plans[i], kept, fixed_resize)
-        elif state == 0 and table[_RESERVED] <= len(arena) and atomic_add(table, slot, 1) == 0:
+            kept.target = rules.address + 64 * ((state >> _CLAIM_BITS) - 1)
+            _use_kept(image, plans[i], kept, rules)
+        elif state == 0 and table[_RESERVED] <= rules.size and atomic_add(table, slot, 1) == 0:
             offset = atomic_add(table, _RESERVED, size)
-            if offset + size <= len(arena):
-                fresh[i].kind, kept.target = image.kind, start_of(arena) + offset
+            if offset + size <= rules.size:
+                fresh[i], kept.target = image, rules.address + offset
                 plan_window(kept, windows[i])
                 count += 1
     return count
@@ -159,14 +204,14 @@ def _look_up(
 
 @kernel
 def _publish(
-    images: Array, plans: Array, records: Array, fixed_resize: bool, table: Array, arena: Array,
-    fresh: Array, kept_plans: Array,
+    images: Array, plans: Array, records: Array, rules: Rules, table: Array, fresh: Array,
+    kept_plans: Array,
 ) -> None:  # fmt: skip
     for i in range(len(images)):
         if fresh[i].kind != Kind.BROKEN:
             kept = kept_plans[i]
-            place = (kept.target - start_of(arena)) // 64 + 1
+            place = (kept.target - rules.address) // 64 + 1
             atomic_add(table, _SLOTS + records[i], place << _CLAIM_BITS)
             atomic_add(table, _USED, signed(kept.channels) * kept.height * kept.width)
             atomic_add(table, _KEPT, 1)
-            _use_kept(images[i], plans[i], kept, fixed_resize)
+            _use_kept(images[i], plans[i], kept, rules)

@@ -36,6 +36,13 @@ class Normalisation(NamedTuple):
         return cls(means, factors, image)
 
     @property
+    def mean_of_padding(self) -> Array:
+        """What stands in for the mean image beyond its edges: each channel's average."""
+        if self.mean_image is None:
+            return self.means
+        return np.asarray(self.mean_image.mean((1, 2), np.float64), np.float32)
+
+    @property
     def channels(self) -> int:
         """The number of channels that these constants demand; 0 if any will do."""
         if self.mean_image is not None:

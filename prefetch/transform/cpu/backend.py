@@ -2,34 +2,73 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
+from prefetch import machine
 from prefetch.images.table import Images, Kind
-from prefetch.native.jit import Array, brief_kernel
+from prefetch.native.jit import Array, address_of, brief_kernel
 from prefetch.native.scratch import Scratch
-from prefetch.transform.backend import OutputFormat
+from prefetch.transform.backend import Blob, OutputFormat
 from prefetch.transform.cpu.library_resize import resize_with_libraries
-from prefetch.transform.cpu.pool import BlobPool
 from prefetch.transform.cpu.resample import is_compiled, resample_images
 from prefetch.transform.cpu.write import Constants, Output, write_samples
 from prefetch.transform.filters import Filter
 from prefetch.transform.mean import Normalisation
+from prefetch.transform.pool import Pool, Slot
 
+_ALIGNMENT = 64  # a cache line, and what JAX needs to take a buffer without copying
 _ZEROS: tuple[Array, Array] = (np.zeros(1, np.uint8), np.zeros(1, np.float32))
 
 
-class CpuBackend(BlobPool):
+class CpuBackend:
     """Blobs in host memory."""
 
-    def __init__(self, output: OutputFormat, norm: Normalisation) -> None:
-        super().__init__(output.numpy_dtype)
-        self._output, self._norm = output, norm
+    name, thread_bytes = "cpu", 0
 
-    def executor(self) -> CpuExecutor:
+    def __init__(self, output: OutputFormat) -> None:
+        self._dtype = output.numpy_dtype
+        self.pool = Pool(_host_slot)
+
+    def bind_thread(self) -> None:
+        """Do nothing, as every thread can use the CPU."""
+
+    def allocate(self, shape: tuple[int, ...], label_bytes: int) -> Blob:
+        """Return an uninitialised blob. Its labels need no room in it."""
+        sample_bytes = math.prod(shape[1:]) * self._dtype.itemsize
+        return Blob(self.pool.lease(shape[0] * sample_bytes), shape, sample_bytes)
+
+    def executor(self, output: OutputFormat, norm: Normalisation) -> CpuExecutor:
         """Return an executor for one thread."""
-        return CpuExecutor(self._output, self._norm)
+        return CpuExecutor(output, norm)
+
+    def deliver(self, blob: Blob) -> tuple[Array, Array | None]:
+        """Return a blob as NumPy arrays."""
+        return _as_array(blob, blob.shape, self._dtype.itemsize).view(self._dtype), blob.labels
+
+    def free_memory(self) -> int:
+        """Return the host memory that is available."""
+        return machine.available_memory()
+
+
+def _host_slot(size: int) -> Slot:
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    return Slot(buffer, -(-address_of(buffer) // _ALIGNMENT) * _ALIGNMENT, size)
+
+
+def _as_array(blob: Blob, shape: tuple[int, ...], itemsize: int) -> Array:
+    # Unsigned integers stand in for the element type, as bfloat16 has no type string.
+    data, typestr = (blob.lease.slot.address, False), f"<u{itemsize}"
+    blob.lease.__array_interface__ = {
+        "data": data,
+        "shape": shape,
+        "typestr": typestr,
+        "version": 3,
+    }
+    return np.asarray(blob.lease)
 
 
 class CpuExecutor:
@@ -37,29 +76,39 @@ class CpuExecutor:
 
     def __init__(self, output: OutputFormat, norm: Normalisation) -> None:
         self._resized, self._tiles = Scratch(), Scratch()
-        self._mean, fill = Images.blank(0), norm.means
+        self._mean = Images.blank(0)
         if norm.mean_image is not None:
             self._mean = Images.blank(1)
             self._mean.put_pixels(0, norm.mean_image)
-            fill = norm.mean_image.mean((1, 2), np.float64).astype(np.float32)
         code, channels_last = Output[output.dtype.upper()].value, output.layout == "NHWC"
         self._constants = Constants(
-            norm.means, norm.factors, self._mean.rows, fill, code, channels_last
+            norm.means, norm.factors, self._mean.rows, norm.mean_of_padding, code, channels_last
         )
 
-    def execute(self, images: Images, plans: Array) -> None:
+    def execute(self, images: Images, plans: Array, blobs: Sequence[Blob] = ()) -> float:
         """Resize each image, and write it to its plan's target."""
-        compiled, library, floats = _survey(images.rows, plans)
+        compiled, library, floats = survey(images.rows, plans)
         if library:
             resize_with_libraries(images, plans)
         if compiled:
             images.owners.append(self._resized.run(partial(resample_images, images.rows, plans)))
         for like in _ZEROS[: 1 + floats]:
             self._tiles.run(partial(write_samples, images.rows, plans, self._constants, like))
+        return 0.0
+
+    def seal(self, blob: Blob, kept: Sequence[int] | None) -> None:
+        """Move the kept rows to the front, and blank the rest."""
+        if kept is not None:
+            rows = _as_array(blob, (blob.shape[0], blob.sample_bytes), 1)
+            rows[: len(kept)] = rows[list(kept)]
+            rows[len(kept) :] = 0
+
+    def finish(self) -> None:
+        """Return at once, as nothing is ever queued."""
 
 
 @brief_kernel
-def _survey(images: Array, plans: Array) -> tuple[bool, bool, bool]:
+def survey(images: Array, plans: Array) -> tuple[bool, bool, bool]:
     """Say whether any image needs our resampler, a library's, or writing from floats."""
     compiled = library = floats = False
     for i in range(len(images)):
