@@ -99,7 +99,7 @@ def settled_rate(layer):
 def startup(data):
     """From starting Python to the first batch, and opening a million records."""
     for workload in ("raw256", "train"):
-        code = f"from product import WORKLOADS, *; open_layer({workload!r}, {str(data)!r}).forward(); os._exit(0)"
+        code = f"import product; product.open_layer({workload!r}, {str(data)!r}).forward()"
         seconds = []
         for _ in range(ROUNDS):
             start = time.perf_counter()

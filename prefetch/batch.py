@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefetch.native.jit import Array
-from prefetch.sources import Source
 
 PADDING_LABEL = -100  # which PyTorch's losses ignore
 
@@ -14,16 +13,18 @@ PADDING_LABEL = -100  # which PyTorch's losses ignore
 class Batch:
     """Unpacks as `data, label`, and is never overwritten while anything refers to it."""
 
-    __slots__ = ("_source", "data", "index", "label")
+    __slots__ = ("_key_of", "data", "index", "label")
 
-    def __init__(self, data: Any, label: Any, index: Array, source: Source) -> None:
+    def __init__(
+        self, data: Any, label: Any, index: Array, key_of: Callable[[int], str | None]
+    ) -> None:
         self.data = data
         """The samples, contiguous, in the layer's dtype and layout."""
         self.label = label
         """A label for each sample, or None if there are none."""
         self.index = index
         """Each sample's record number; -1 for padding."""
-        self._source = source
+        self._key_of = key_of
 
     @property
     def valid(self) -> Array:
@@ -33,7 +34,12 @@ class Batch:
     @property
     def keys(self) -> list[str | None]:
         """Each sample's key in its source; None for padding."""
-        return [self._source.key(record) if record >= 0 else None for record in self.index.tolist()]
+        return [self._key_of(record) if record >= 0 else None for record in self.index.tolist()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The source holds open files, and is needed only for the keys.
+        keys = dict(zip(self.index.tolist(), self.keys, strict=True))
+        return Batch, (self.data, self.label, self.index, keys.__getitem__)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.data, self.label))

@@ -102,6 +102,8 @@ class DataLayer:
         if batch_scope or "batch_size" not in overrides:
             settings["batch_size"] = _batch_of_one_rank(path, settings, batch_scope or scope)
         order = settings.pop("stored_order", None)
+        if overrides.get("stored_order") and isinstance(settings["source"], Source):
+            raise ConfigError("stored_order cannot change an open Source: pass it to open_source")
         if order and not isinstance(settings["source"], Source):
             settings["source"] = open_source(settings["source"], stored_order=order)
         return cls(**settings)

@@ -185,3 +185,16 @@ def test_memory_is_bounded_by_the_prefetch_depth_whatever_the_threads(threads):
     assert sum(map(len, reads)) <= 32 * (20 + 3)
     assert 3 * batch_bytes < peak < 6 * batch_bytes
     assert left < batch_bytes
+
+
+def test_a_tiny_first_record_does_not_let_large_ones_pile_up():
+    items = [np.zeros((1, 2, 2), np.uint8), *[np.zeros((3, 1000, 1000), np.uint8)] * 200]
+    stream(Memory(items), 1)
+    tracemalloc.start()
+    try:
+        with DataLayer(Memory(items), 1, shuffle=False, prefetch=2) as layer:
+            assert [layer.forward().index[0] for _ in range(20)] == list(range(20))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * 12e6

@@ -151,7 +151,11 @@ def _device_budget(budget: Any, gpu: int | None, transform: Transform) -> int:
 
 def _gpu_number(device: Any, transform: Transform, ranks: Ranks) -> int | None:
     """Return the GPU to use, or None for the CPU."""
-    name = "cuda" if device is None and transform.use_gpu_transform else str(device or "cpu")
+    name = (
+        "cuda"
+        if device is None and transform.use_gpu_transform
+        else str("cpu" if device is None else device)
+    )
     match = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", name)
     if not match:
         raise ConfigError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")

@@ -20,9 +20,12 @@ from prefetch.engine.transformer import MOST_SUBSTITUTES
 from prefetch.errors import RecordError, SourceError
 from prefetch.images.table import Kind
 from prefetch.native.jit import Array, brief_kernel
+from prefetch.transform.backend import Shape
 
 log = logging.getLogger("prefetch")
 
+# Small batches travel in groups, so that Python's share of the work stays small.
+_JOB_BYTES, _MOST_STEPS_PER_JOB = 16 << 20, 64
 # A slice should dwarf the cost of handing it over, yet keep its pixels in the cache.
 _SHORTEST_SLICE, _LONGEST_SLICE = 0.001, 0.02
 _SKIPS_ALWAYS_ALLOWED, _SHARE_OF_SKIPS_ALLOWED = 100, 0.25
@@ -40,9 +43,21 @@ class Assembler:
         self._no_labels = None if samples.labels is None or not spec.labels else samples.labels[:0]
         labels = samples.labels
         self._label_bytes = 0 if labels is None else labels[:1].nbytes
-        sample_bytes = math.prod(self.first_shape) * spec.output.numpy_dtype.itemsize
-        self.batch_bytes = schedule.batch_size * (sample_bytes + self._label_bytes)
+        self._itemsize = spec.output.numpy_dtype.itemsize
+        self._batch_bytes = self._bytes_of(self.first_shape)  # the largest so far
         self.counts = Counts(1, 1, 1)  # kept up to date by the pipeline
+
+    @property
+    def steps_per_job(self) -> int:
+        """How many batches travel together."""
+        return min(_MOST_STEPS_PER_JOB, max(1, _JOB_BYTES // self._batch_bytes))
+
+    def job_bytes(self) -> int:
+        """Return the size of a job's blobs."""
+        return self.steps_per_job * self._batch_bytes
+
+    def _bytes_of(self, shape: Shape) -> int:
+        return self._schedule.batch_size * (math.prod(shape) * self._itemsize + self._label_bytes)
 
     def lay_out(self, job: Job) -> list[slice]:
         """Read a job's samples, give each its place in a blob, and return the slices to fill."""
@@ -58,6 +73,10 @@ class Assembler:
             else:
                 batches = (range(step * rows, (step + 1) * rows) for step in range(steps))
                 job.shapes = [settle_shape(samples, batch) or self.first_shape for batch in batches]
+        self._batch_bytes = max(self._batch_bytes, *map(self._bytes_of, set(job.shapes)))
+        if steps > self.steps_per_job:  # its images are larger than any before: drop the excess
+            steps = self.steps_per_job
+            job.span, job.shapes = job.span._replace(steps=steps), job.shapes[:steps]
         count, backend = self._schedule.batch_size if job.pad else rows, self._shared.backend
         for shape in job.shapes:
             blob = backend.allocate(
@@ -67,7 +86,7 @@ class Assembler:
             job.blobs.append(blob)
         if rows:
             places = [(blob.lease.slot.address, blob.sample_bytes) for blob in job.blobs]
-            _set_targets(job.samples.plans, np.array(places))
+            _set_targets(job.samples.plans[: rows * steps], np.array(places))
         self._shared.meters.add_read(rows * steps, time.perf_counter() - started)
         slices = self._slices(rows * steps, job.urgent)
         job.slices_left = len(slices)
@@ -90,7 +109,7 @@ class Assembler:
             self._report_failures(job, range(step * job.rows, (step + 1) * job.rows))
         meters.batches += 1
         meters.images += min(job.rows, len(index))
-        return Batch(*self._shared.backend.deliver(blob), index, self._shared.reader.source)
+        return Batch(*self._shared.backend.deliver(blob), index, self._shared.reader.source.key)
 
     def _report_failures(self, job: Job, rows: range) -> None:
         """Raise, or count and report what was skipped."""

@@ -18,9 +18,6 @@ from prefetch.engine.transformer import Transformer
 from prefetch.engine.tuner import Tuner
 from prefetch.engine.workers import Workers, in_parallel
 
-# Small batches travel in groups, so that Python's share of the work stays small.
-_JOB_BYTES, _MOST_STEPS_PER_JOB = 16 << 20, 64
-
 
 class Pipeline:
     """The running engine of one layer. Only the consumer's thread calls it, `close` apart."""
@@ -30,15 +27,11 @@ class Pipeline:
         self._shared = shared = gather_resources(spec)
         self._assembler = Assembler(spec, schedule, shared)
         self.shape = spec.output.batch_shape(spec.batch_size, self._assembler.first_shape)
-        batch_bytes = self._assembler.batch_bytes
-        self._most_steps = min(_MOST_STEPS_PER_JOB, max(1, _JOB_BYTES // batch_bytes))
         self._jobs: deque[Job] = deque()
         self.workers = Workers(
             self._assembler.lay_out, partial(Transformer, shared), shared.backend.bind_thread
         )
-        self._tuner = Tuner(
-            spec, shared, self._most_steps * batch_bytes, self.workers.consumer_waited
-        )
+        self._tuner = Tuner(spec, shared, self._assembler.job_bytes, self.workers.consumer_waited)
         if spec.precache:
             threads = spec.threads or self._tuner.cores
             for _ in in_parallel(schedule.length, 8, threads, self._precacher):
@@ -55,7 +48,6 @@ class Pipeline:
 
     def _resize(self) -> None:
         counts = self._tuner.counts
-        self._shared.backend.pool.most_idle = (counts.prefetch + 1) * self._most_steps + 1
         self.workers.resize(counts.parser_threads, counts.threads)
         self._assembler.counts = counts
 
@@ -69,11 +61,13 @@ class Pipeline:
         pad = self._schedule.last_batch == "pad" and not endless
         if self._jobs and (self._jobs[0].next_step, self._jobs[0].pad) != (wanted, pad):
             self._flush()
-        jobs = self._jobs
-        while len(jobs) < self._tuner.counts.prefetch:
+        jobs, depth = self._jobs, self._tuner.counts.prefetch
+        while len(jobs) < depth:
+            steps = self._assembler.steps_per_job
+            self._shared.backend.pool.most_idle = (depth + 1) * steps + 1
             span = wanted  # one step only, so that the first batch comes soon
             if jobs:
-                span = self._schedule.span(jobs[-1].span.end, endless, self._most_steps)
+                span = self._schedule.span(jobs[-1].span.end, endless, steps)
             job = Job(span, self._schedule.share(span.size)[1], pad, urgent=not jobs)
             self.workers.submit(job)
             jobs.append(job)

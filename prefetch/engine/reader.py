@@ -9,10 +9,10 @@ import numpy as np
 
 from prefetch.engine.job import Samples
 from prefetch.engine.order import Order
-from prefetch.errors import ConfigError, PrefetchError, RecordError, SourceError
+from prefetch.errors import ConfigError, RecordError, SourceError
 from prefetch.images.probe import probe
 from prefetch.images.table import Images, Kind
-from prefetch.native.jit import Array
+from prefetch.native.jit import Array, brief_kernel
 from prefetch.sources import Records, Source
 from prefetch.transform.backend import Shape
 from prefetch.transform.plan import Planner
@@ -62,8 +62,8 @@ class DataReader:
 def read_records(source: Source, records: Array, apply_exif: bool = False) -> Records:
     """Read and probe records. If the source raises, find out which of them it raises for."""
     try:
-        result = source.read(records)
-    except (PrefetchError, MemoryError):
+        result = _checked_read(source, records)
+    except (SourceError, MemoryError):
         raise
     except Exception:
         result = _read_one_by_one(source, records)
@@ -71,13 +71,46 @@ def read_records(source: Source, records: Array, apply_exif: bool = False) -> Re
     return result
 
 
+def _checked_read(source: Source, records: Array) -> Records:
+    """Kernels trust a table's length, and sources may be anybody's."""
+    images, labels = source.read(records)
+    if labels is not None:
+        labels = np.asarray(labels)
+        if labels.dtype.kind not in "iubf":
+            raise SourceError(f"{source.name}: labels must be numbers, not {labels.dtype}")
+        labels = labels.astype(labels.dtype if labels.dtype.kind == "f" else np.int64)
+    if len(images.rows) != len(records) or (
+        labels is not None and labels.shape[:1] != records.shape
+    ):
+        raise SourceError(f"{source.name}: read() must return a row and a label for each record")
+    if _count_broken(images.rows) > len(images.failures):
+        for row in np.flatnonzero(images.rows["kind"] == Kind.BROKEN).tolist():
+            images.failures.setdefault(row, "the source gave nothing for it")
+    return Records(images, labels)
+
+
+@brief_kernel
+def _count_broken(images: Array) -> int:
+    count = 0
+    for image in images:
+        count += image.kind == Kind.BROKEN
+    return count
+
+
 def _read_one_by_one(source: Source, records: Array) -> Records:
     images, labels = Images.blank(len(records)), None
     for row in range(len(records)):
         try:
-            one = source.read(records[row : row + 1])
+            one = _checked_read(source, records[row : row + 1])
+        except (SourceError, MemoryError):
+            raise
         except Exception as error:
-            images.fail(row, f"{type(error).__name__}: {error}")
+            images.fail(
+                row,
+                error.cause
+                if isinstance(error, RecordError)
+                else f"{type(error).__name__}: {error}",
+            )
             continue
         images.rows[row] = one.images.rows[0]
         images.owners.append(one.images.owners)

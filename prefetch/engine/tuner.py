@@ -39,7 +39,11 @@ class Tuner:
     _live: ClassVar[weakref.WeakSet[Tuner]] = weakref.WeakSet()
 
     def __init__(
-        self, spec: LayerSpec, shared: Resources, job_bytes: int, waited: Callable[[], float]
+        self,
+        spec: LayerSpec,
+        shared: Resources,
+        job_bytes: Callable[[], int],
+        waited: Callable[[], float],
     ) -> None:
         self._name, self._fixed = (
             spec.source.name,
@@ -108,7 +112,7 @@ class Tuner:
         held += sum(layer._meters.thread_bytes * layer.counts.threads for layer in layers)
         available = machine.available_memory() // self._ranks + held
         # A GPU layer has no blobs on the host, and no need to shorten its queue for them.
-        job_bytes = sum(layer._job_bytes for layer in on_host) if self in on_host else 0
+        job_bytes = sum(layer._job_bytes() for layer in on_host) if self in on_host else 0
         memories = [
             Memory("host", available, job_bytes, sum(x._meters.thread_bytes for x in layers))
         ]
@@ -117,6 +121,6 @@ class Tuner:
             held = sum(
                 x._backend.pool.held() + x._backend.thread_bytes * x.counts.threads for x in alike
             )
-            sizes = sum(x._job_bytes for x in alike), sum(x._backend.thread_bytes for x in alike)
+            sizes = sum(x._job_bytes() for x in alike), sum(x._backend.thread_bytes for x in alike)
             memories.append(Memory("GPU", self._backend.free_memory() + held, *sizes))
         return memories

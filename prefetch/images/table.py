@@ -54,6 +54,7 @@ WINDOW = np.dtype(
 )
 
 MAX_PIXELS = 1 << 28
+_KINDS: dict[object, Kind] = {np.dtype(np.uint8): Kind.BYTES, np.dtype(np.float32): Kind.FLOATS}
 
 
 @dataclass
@@ -98,7 +99,11 @@ class Images:
         self, row: int, planes: Array, order: Order = Order.UNKNOWN, top: int = 0, left: int = 0
     ) -> None:
         """Point a row at a uint8 or float32 array of shape (channels, height, width)."""
-        kind = {np.dtype(np.uint8): Kind.BYTES, np.dtype(np.float32): Kind.FLOATS}[planes.dtype]
+        if planes.dtype not in _KINDS or planes.ndim != 3 or not planes.size:
+            raise ValueError(
+                f"pixels must be uint8 or float32 planes, not {planes.dtype} {planes.shape}"
+            )
+        kind = _KINDS[planes.dtype]
         self.owners.append(planes)
         place = (address_of(planes), 0, *planes.strides)
         self.rows[row] = (*place, kind, *planes.shape, top, left, order, 0, 0)

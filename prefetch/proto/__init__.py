@@ -12,20 +12,15 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-_POOL = descriptor_pool.DescriptorPool()
 _SCHEMA = Path(__file__).with_name("schema.binpb").read_bytes()
-_POOL.AddSerializedFile(
-    descriptor_pb2.FileDescriptorSet.FromString(_SCHEMA).file[0].SerializeToString()
+# All classes are kept, as protobuf 4 crashes if that of a nested message has been collected.
+_CLASSES: dict[str, Any] = message_factory.GetMessages(
+    descriptor_pb2.FileDescriptorSet.FromString(_SCHEMA).file, descriptor_pool.DescriptorPool()
 )
 
-
-def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"prefetch.{name}"))
-
-
-Datum = _message("Datum")
-BlobProto = _message("BlobProto")
-NetState = _message("NetState")
-NetParameter = _message("NetParameter")
-SolverParameter = _message("SolverParameter")
-LayerParameter = _message("LayerParameter")
+Datum = _CLASSES["prefetch.Datum"]
+BlobProto = _CLASSES["prefetch.BlobProto"]
+NetState = _CLASSES["prefetch.NetState"]
+NetParameter = _CLASSES["prefetch.NetParameter"]
+SolverParameter = _CLASSES["prefetch.SolverParameter"]
+LayerParameter = _CLASSES["prefetch.LayerParameter"]

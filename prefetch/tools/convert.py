@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +18,10 @@ from prefetch.engine.order import shuffled_order
 from prefetch.engine.workers import in_parallel
 from prefetch.errors import ConfigError, SourceError
 from prefetch.images.decode import Decoder
+from prefetch.images.probe import probe
+from prefetch.images.table import Images
 from prefetch.native.jit import Array
-from prefetch.sources.listing import Entry, list_classes, read_list
+from prefetch.sources.listing import IMAGE_SUFFIXES, Entry, list_classes, read_list
 from prefetch.tools.common import PathLike, progress_bar
 from prefetch.transform.spec import MAX_SIDE
 
@@ -77,15 +79,13 @@ def convert(
     Unreadable images are logged and left out, as in Caffe. `database` must not exist, and appears
     only once it is complete.
     """
-    import cv2
-
     height = checks.whole_number("resize_height", resize_height, 0, MAX_SIDE)
     width = checks.whole_number("resize_width", resize_width, 0, MAX_SIDE)
     if bool(height) != bool(width):
         raise ConfigError("resize_height and resize_width must be set together")
     encode_type = encode_type.lstrip(".")
-    if encode_type and not cv2.haveImageWriter(f".{encode_type}"):
-        raise ConfigError(f"encode_type {encode_type!r} is not an image format, such as jpg or png")
+    if encode_type and f".{encode_type.lower()}" not in IMAGE_SUFFIXES:
+        raise ConfigError(f"encode_type {encode_type!r} is not one of {', '.join(IMAGE_SUFFIXES)}")
     threads = (
         machine.usable_cores()
         if threads is None
@@ -165,11 +165,24 @@ class _Converter:
         if not settings.encoded:
             planar = pixels.transpose(2, 0, 1).tobytes()
             datum = {"channels": channels, "height": height, "width": width, "data": planar}
-        elif settings.size[0] or own != wanted or settings.apply_exif:
-            if not cv2.haveImageWriter(f".{wanted}"):
+        elif settings.size[0] or own != wanted or (settings.apply_exif and _is_turned(contents)):
+            if f".{wanted}" not in IMAGE_SUFFIXES:
                 raise ValueError("its name does not say which format to store: set encode_type")
-            datum = {"data": cv2.imencode(f".{wanted}", np.ascontiguousarray(pixels))[1].tobytes()}
+            data = b""
+            with suppress(cv2.error):
+                done, encoded = cv2.imencode(f".{wanted}", np.ascontiguousarray(pixels))
+                data = encoded.tobytes() if done else b""
+            if not data:
+                raise ValueError(f"{channels}x{height}x{width} cannot be stored as {wanted}")
+            datum = {"data": data}
         return datum, (channels, height, width)
+
+
+def _is_turned(contents: bytes) -> bool:
+    images = Images.blank(1)
+    images.put_file(0, contents)
+    probe(images, apply_exif=True)
+    return bool(images.rows["orientation"][0] > 1)
 
 
 def _readable(

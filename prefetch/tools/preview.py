@@ -34,6 +34,8 @@ def preview(
     cells: list[tuple[Image.Image, str]] = []
     while len(cells) < count:
         data, labels = layer.forward()
+        if not len(data):  # all its records were skipped
+            continue
         if not isinstance(data, np.ndarray):  # on a GPU
             data, labels = data.get(), None if labels is None else labels.get()
         pixels = _levels(np.asarray(data, np.float32), layer.layout, norm)

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+_SLACK = 1 << 20  # a kept batch holds its whole slot, so a small one gets no slot much larger
+
 
 @dataclass(eq=False)
 class Slot:
@@ -53,7 +55,7 @@ class Pool:
         with contextlib.suppress(IndexError):
             while True:
                 slot = self._idle.popleft()  # the oldest, whose last user is likeliest to be done
-                if slot.size >= size and len(self._idle) < self.most_idle:
+                if size <= slot.size <= 2 * size + _SLACK and len(self._idle) < self.most_idle:
                     return Lease(slot, self)
         slot = self._new_slot(size)
         self._slots.append(weakref.ref(slot, self._slots.remove))

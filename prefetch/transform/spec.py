@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prefetch import checks
 from prefetch.errors import ConfigError
+
+log = logging.getLogger("prefetch")
 
 MAX_SIDE = 32768
 PHASES = ("TRAIN", "TEST")
@@ -146,6 +149,7 @@ class Transform:
             ("crop_area", self.random_resized_crop, "random_resized_crop"),
             ("crop_ratio", self.random_resized_crop, "random_resized_crop"),
             ("interpolation", ours, "resize, resize_shorter or random_resized_crop"),
+            ("antialias", ours, "resize, resize_shorter or random_resized_crop"),
         ):
             if name in given and not applies:
                 raise ConfigError(f"{name} has no effect without {owner}")
@@ -157,8 +161,20 @@ class Transform:
             low, high = getattr(self, f"{name}_lower"), getattr(self, f"{name}_upper")
             if low and high and low > high:
                 raise ConfigError(f"{name}_lower ({low}) is above {name}_upper ({high})")
+        self._warn_of_idle_nvcaffe_fields(bool(ours))
         if bool(self.img_rand_resize_lower) != bool(self.img_rand_resize_upper):
             raise ConfigError("img_rand_resize_lower and _upper must be set together")
+
+    def _warn_of_idle_nvcaffe_fields(self, resizes_our_way: bool) -> None:
+        """NVCaffe accepts these and ignores them, so its files must still load."""
+        low, high = self.rand_resize_ratio_lower or 0, self.rand_resize_ratio_upper or 0
+        for name, value in self.changes().items():
+            if name.startswith("rand_resize_ratio") and (low < 1 or high <= 1):
+                log.warning("%s has no effect unless 1 <= lower and 1 < upper", name)
+            elif "_stretch_" in name and isinstance(value, float) and value <= 0:
+                log.warning("%s turns that stretch off, as it is not above 0", name)
+            elif name.startswith(("interpolation_algo", "allow_upscale")) and resizes_our_way:
+                log.warning("%s has no effect: it belongs to NVCaffe's random resize", name)
 
 
 def _checked(field: dataclasses.Field[object], value: object) -> object:

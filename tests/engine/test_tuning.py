@@ -80,7 +80,7 @@ def test_less_memory_never_gives_more_threads_or_uses_more_than_half():
 @pytest.fixture
 def quick_tuning(monkeypatch):
     monkeypatch.setattr(tuner, "_WINDOW_SECONDS", 0)
-    monkeypatch.setattr("prefetch.engine.pipeline._MOST_STEPS_PER_JOB", 1)
+    monkeypatch.setattr("prefetch.engine.assembly._MOST_STEPS_PER_JOB", 1)
     monkeypatch.setattr("prefetch.machine.usable_cores", lambda ranks=1: 8)
 
 

@@ -2,12 +2,14 @@
 
 import gc
 import sys
+import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from prefetch import ConfigError, DataLayer, DeviceError, Transform
+from prefetch.transform.cuda.executor import CudaExecutor
 from tests.gpu.double import make_cupy
 from tests.support import Memory, eventually, stream
 
@@ -16,8 +18,10 @@ CROP = Transform(crop_size=16, mirror=True)
 
 @pytest.fixture(autouse=True)
 def _one_batch_per_job_in_several_slices(monkeypatch):
-    monkeypatch.setattr("prefetch.engine.pipeline._MOST_STEPS_PER_JOB", 1)
-    monkeypatch.setattr("prefetch.engine.assembly._LONGEST_SLICE", 2e-4)
+    monkeypatch.setattr("prefetch.engine.assembly._MOST_STEPS_PER_JOB", 1)
+    monkeypatch.setattr("prefetch.engine.assembly._LONGEST_SLICE", 5e-4)
+    execute = CudaExecutor.execute  # slow enough that other threads take a share
+    monkeypatch.setattr(CudaExecutor, "execute", lambda *a: time.sleep(5e-4) or execute(*a))
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import cv2
 import numpy as np
 import pytest
 
-from prefetch import DataLayer, SourceError, Transform, open_source, tools
+from prefetch import ConfigError, DataLayer, SourceError, Transform, open_source, tools
 from prefetch.sources.listing import read_list
-from tests.support import photo, pillow, save_image, stream
+from tests.support import photo, pillow, raw_lmdb, save_image, stream
 
 NAMES = ["cat/a 1.png", "cat/b.JPEG", "cat/deeper/é.png", "dog/c.png"]
 
@@ -35,7 +35,7 @@ def test_a_folder_of_classes(root, tmp_path, flags):
 
 
 def test_encoded_files_are_stored_untouched(root, tmp_path):
-    tools.convert(root, tmp_path / "db", encode_type="jpg")
+    tools.convert(root, tmp_path / "db", encode_type="jpg", apply_exif=True)
     images, _ = open_source(tmp_path / "db").read(np.arange(2))
     assert images.file(0)[:2].tobytes() == b"\xff\xd8"
     assert images.file(1).tobytes() == (root / NAMES[1]).read_bytes()
@@ -79,6 +79,13 @@ def test_a_failed_conversion_leaves_nothing_and_an_existing_name_is_kept(root, t
     assert listing.read_text() == "gone.png 1"
 
 
+def test_a_format_that_cannot_hold_the_images_is_refused(root, tmp_path):
+    with pytest.raises(ConfigError, match="not one of"):
+        tools.convert(root, tmp_path / "db", encode_type="ras")
+    with pytest.raises(SourceError, match="cannot be stored as pgm"):
+        tools.convert(root, tmp_path / "db", encode_type="pgm")
+
+
 def test_list_files_as_people_save_them(tmp_path):
     path = tmp_path / "list"
     path.write_bytes("\ufeffa b.jpg 1\r\n\r\né.jpg\t-2 \r\n  c 3.jpg   4".encode())
@@ -90,8 +97,6 @@ def test_list_files_as_people_save_them(tmp_path):
 
 
 def test_the_mean_of_floats_and_of_mixed_sizes(tmp_path, jpeg_database):
-    from tests.support import raw_lmdb
-
     images = np.random.default_rng(0).normal(0, 1, (9, 2, 3, 4)).astype(np.float32)
     assert np.allclose(tools.compute_mean(raw_lmdb(tmp_path, images)), images.mean(0), atol=1e-6)
     transform = Transform(resize=8, force_color=True)

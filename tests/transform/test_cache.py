@@ -6,6 +6,9 @@ from prefetch import DataLayer, RecordError, Transform, recipes
 from tests.support import Memory, pillow, run_python, save_image, stream
 
 TRANSFORMS = {
+    "cubic": Transform(
+        random_resized_crop=224, antialias=False, interpolation="bicubic", force_color=True
+    ),
     "train": recipes.imagenet_train(48),
     "val": recipes.imagenet_val(48, interpolation="bicubic"),
     "crop": Transform(crop_size=64, mirror=True, force_color=True),

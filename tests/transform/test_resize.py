@@ -4,6 +4,7 @@ import math
 
 import cv2
 import numpy as np
+import PIL
 import pytest
 from PIL import Image
 
@@ -14,6 +15,8 @@ from prefetch.transform.plan import Planner
 from tests.support import Memory, decoded, difference, photo, pillow, save_image, stream
 
 FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
+if int(PIL.__version__.split(".")[0]) < 13:  # it may choose another order of passes
+    del FILTERS["bicubic"]
 NO_NORMALISING = {"mean": None, "std": None}
 
 

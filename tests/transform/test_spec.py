@@ -72,3 +72,16 @@ def test_means_as_doubles_and_raw_bytes_and_what_is_not_a_mean(tmp_path):
         path.write_bytes(contents)
         with pytest.raises(ConfigError, match="mean_file"):
             read_mean(path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rand_resize_ratio_lower": 0.75, "rand_resize_ratio_upper": 1.33},
+        {"vertical_stretch_lower": -1},
+        {"interpolation_algo_down": "INTER_AREA", "resize": 9},
+    ],
+)
+def test_what_nvcaffe_ignores_is_reported(settings, caplog):
+    Transform(**settings)
+    assert next(iter(settings)) in caplog.text

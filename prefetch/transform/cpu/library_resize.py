@@ -31,8 +31,12 @@ def _with_opencv(box: Array, plan: Row) -> Array:
     mode = getattr(cv2, Filter(plan["filter"]).name)
     if plan["in_floats"]:
         box = box.astype(np.float32)
-    if len(box) <= 4 and box.strides[0] == box.itemsize:
-        resized = cv2.resize(box.transpose(1, 2, 0), size, interpolation=mode)
+    if len(box) <= 4:
+        # Always interleaved, as in Caffe: OpenCV rounds a cache's planes differently.
+        pixels = box.transpose(1, 2, 0)
+        if pixels.strides[1:] != (len(box) * box.itemsize, box.itemsize):
+            pixels = cv2.merge([np.ascontiguousarray(plane) for plane in box])
+        resized = cv2.resize(pixels, size, interpolation=mode)
         return np.atleast_3d(resized).transpose(2, 0, 1)
     return np.stack([cv2.resize(np.ascontiguousarray(p), size, interpolation=mode) for p in box])
 
