@@ -78,8 +78,11 @@ def tuning(data):
                 layers.insert(0, stack.enter_context(open_layer(workload, data, **counts)))
                 warm_up(layers[0]) if counts else images_per_second(layers[0], 3)
             chosen = [layers[0].stats()[name] for name in ("parser_threads", "threads", "prefetch")]
-            rounds = [[settled_rate(layer) for layer in layers] for _ in range(3 * ROUNDS)]
-            auto, *by_hand = np.transpose(rounds)
+            rates = {layer: [] for layer in layers}
+            for turn in range(2 * len(layers)):  # in rotating order, so that none is favoured
+                for layer in (layers * 3)[turn : turn + len(layers)]:
+                    rates[layer].append(settled_rate(layer))
+            auto, *by_hand = np.array(list(rates.values()))
             share = min(np.median(auto / each) for each in by_hand)
             start = time.perf_counter()
             while time.perf_counter() - start < 3:
@@ -92,8 +95,9 @@ def tuning(data):
 
 
 def settled_rate(layer):
-    images_per_second(layer, 0.15)  # use up what was prefetched while others ran
-    return images_per_second(layer, 0.3)
+    time.sleep(0.25)  # for the layer before to fill its queue and stop
+    images_per_second(layer, 0.2)  # and to use up this one's
+    return images_per_second(layer, 0.5)
 
 
 def startup(data):

@@ -27,7 +27,7 @@ log = logging.getLogger("prefetch")
 # Small batches travel in groups, so that Python's share of the work stays small.
 _JOB_BYTES, _MOST_STEPS_PER_JOB = 16 << 20, 64
 # A slice should dwarf the cost of handing it over, yet keep its pixels in the cache.
-_SHORTEST_SLICE, _LONGEST_SLICE = 0.001, 0.02
+_SHORTEST_SLICE, _LONGEST_SLICE = 0.001, 0.035
 _SKIPS_ALWAYS_ALLOWED, _SHARE_OF_SKIPS_ALLOWED = 100, 0.25
 _SKIPS_LOGGED = 100
 

@@ -233,3 +233,14 @@ def test_hostile_bytes_stay_in_bounds(tmp_path):
     result = run_python(code, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_OPT="1")
     assert result.returncode == 0, result.stderr
     assert 1000 < int(result.stdout) < 5000
+
+
+def test_sampling_factors_that_turbojpeg_cannot_name(picture):
+    # Twelve MCUs of 4x1 blocks are also twelve MCUs of 1x4, in a picture of another size.
+    data = bytearray(encode(picture[:48, :48], "411"))
+    at = data.index(b"\xff\xc0")
+    data[at + 11] = 0x14
+    data[at + 5 : at + 9] = (192).to_bytes(2, "big") + (16).to_bytes(2, "big")
+    expected = np.asarray(pillow(bytes(data)))
+    assert np.array_equal(decoded(bytes(data)), expected)
+    assert np.array_equal(decoded(bytes(data), crop_size=8), expected[92:100, 4:12])

@@ -52,6 +52,8 @@ class JpegDecoder:
         starts = np.zeros(len(jobs), np.int64)
         pixels = self._pixels.run(lambda arena: _place(jobs, windows, images.rows, starts, arena))
         images.owners.append(pixels)
+        # This loop is most of the time under the GIL, and memoryviews are cheaper than arrays.
+        data, out = files.data, pixels.data
         for job, at in zip(jobs.tolist(), starts.tolist(), strict=True):
             row, start, end, _, _, height, width, shrink, channels, verdict, walked = job
             if row < 0:
@@ -61,7 +63,7 @@ class JpegDecoder:
                 continue
             shape = (-(-height // shrink), -(-width // shrink), channels)
             try:
-                _decode(files[start:end], shape, pixels[at:], shrink, verdict != _UNTIDY, walked)
+                _decode(data[start:end], shape, out[at:], shrink, verdict != _UNTIDY, walked)
             except ValueError as error:
                 images.fail(row, f"damaged or unsupported JPEG: {error}")
 
@@ -89,21 +91,21 @@ def _place(jobs: Array, windows: Array, images: Array, starts: Array, arena: Arr
 
 
 def _decode(
-    data: Array, shape: tuple[int, int, int], out: Array, shrink: int, strict: bool, walked: bool
-) -> None:
-    colours = "BGR" if shape[2] == 3 else "GRAY"
+    data: memoryview, shape: tuple[int, int, int], out: memoryview, shrink: int, strict: bool,
+    walked: bool,
+) -> None:  # fmt: skip
+    height, width, channels = shape
+    colours = "BGR" if channels == 3 else "GRAY"
     try:
-        found = simplejpeg.decode_jpeg(
-            data, colours, False, False, *shape[:2], buffer=out, strict=strict
-        )
+        found = simplejpeg.decode_jpeg(data, colours, False, False, height, width, 1, out, strict)
     except ValueError as error:
         if "subsampling" in str(error):  # valid, but outside what TurboJPEG's interface can name
-            found = other_formats.decode_with_pillow(data, shape[2], shrink)
+            found = other_formats.decode_with_pillow(np.asarray(data), channels, shrink)
         elif not walked:
             found = _decode_without_stray_bytes(data.tobytes(), shape, colours, str(error))
         else:
             raise
-        out[: found.size] = found.ravel()
+        np.asarray(out)[: found.size] = found.ravel()
     if found.shape != shape:
         raise ValueError(f"it decodes to {found.shape} where its header promised {shape}")
 
