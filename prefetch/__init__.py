@@ -4,7 +4,7 @@ from prefetch import recipes
 from prefetch.batch import Batch
 from prefetch.errors import ConfigError, DeviceError, PrefetchError, RecordError, SourceError
 from prefetch.layer import DataLayer
-from prefetch.sources import Source, open_source
+from prefetch.sources import Source, concat, mix, open_source
 from prefetch.transform.spec import Transform
 
 __version__ = "0.1.0"
@@ -19,6 +19,8 @@ __all__ = [
     "Source",
     "SourceError",
     "Transform",
+    "concat",
+    "mix",
     "open_source",
     "recipes",
 ]

@@ -13,10 +13,15 @@ PADDING_LABEL = -100  # which PyTorch's losses ignore
 class Batch:
     """Unpacks as `data, label`, and is never overwritten while anything refers to it."""
 
-    __slots__ = ("_key_of", "data", "index", "label")
+    __slots__ = ("_key_of", "data", "fields", "index", "label")
 
     def __init__(
-        self, data: Any, label: Any, index: Array, key_of: Callable[[int], str | None]
+        self,
+        data: Any,
+        label: Any,
+        index: Array,
+        key_of: Callable[[int], str | None],
+        fields: dict[str, Any],
     ) -> None:
         self.data = data
         """The samples, contiguous, in the layer's dtype and layout."""
@@ -24,7 +29,14 @@ class Batch:
         """A label for each sample, or None if there are none."""
         self.index = index
         """Each sample's record number; -1 for padding."""
+        self.fields = fields
+        """Any further values of each sample, by name, on the host. They are attributes too."""
         self._key_of = key_of
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "fields" or name not in self.fields:
+            raise AttributeError(f"the batch has no field {name!r}")
+        return self.fields[name]
 
     @property
     def valid(self) -> Array:
@@ -39,13 +51,13 @@ class Batch:
     def __reduce__(self) -> tuple[Any, ...]:
         # The source holds open files, and is needed only for the keys.
         keys = dict(zip(self.index.tolist(), self.keys, strict=True))
-        return Batch, (self.data, self.label, self.index, keys.__getitem__)
+        return Batch, (self.data, self.label, self.index, keys.__getitem__, self.fields)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.data, self.label))
 
-    def __getitem__(self, item: int) -> Any:
-        return (self.data, self.label)[item]
+    def __getitem__(self, item: int | str) -> Any:
+        return self.fields[item] if isinstance(item, str) else (self.data, self.label)[item]
 
     def __repr__(self) -> str:
         return f"<Batch of {self.data.dtype} {self.data.shape}>"

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
 import logging
 import os
 import shutil
 import tempfile
+import threading
+import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -15,13 +18,14 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from prefetch.errors import ConfigError
+from prefetch import limits
 from prefetch.native.jit import Array
 
 log = logging.getLogger("prefetch")
 
-_DEFAULT_CAP = 16 << 30
-_KEEP_FREE = 1 << 30  # never take the last of a disk from checkpoints and logs
+KEEP_FREE = 1 << 30  # never take the last of a disk from checkpoints and logs
+_SMALLEST_MAPPED = 4 << 20  # a map holds a descriptor, and a dataset may have a table per shard
+_SHARE_OF_SLACK, _SLACK_SECONDS = 64, 1.0
 
 
 def folder() -> Path:
@@ -30,17 +34,14 @@ def folder() -> Path:
     return Path(root).expanduser() / "derived-1"
 
 
-def capacity() -> int:
-    """Return how many bytes the folder may hold."""
-    setting = os.environ.get("PREFETCH_CACHE_BYTES") or str(_DEFAULT_CAP)
-    if not setting.isdecimal():
-        raise ConfigError(f"PREFETCH_CACHE_BYTES must be a number of bytes, not {setting!r}")
-    return int(setting)
-
-
 def fingerprint(*facts: object) -> str:
     """Return a name that changes whenever one of the facts does."""
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
+
+
+def digest(array: Array) -> str:
+    """Return what stands for an array in a fingerprint."""
+    return hashlib.blake2b(np.ascontiguousarray(array).tobytes(), digest_size=16).hexdigest()
 
 
 def file_identity(status: os.stat_result) -> tuple[int, ...]:
@@ -48,39 +49,82 @@ def file_identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def make_room(size: int, keep: Path) -> bool:
-    """Unlink the least recently used files, but not `keep`. Say if `size` more bytes then fit."""
+class _Slack:
+    """Room that was seen to be free just now, which spares listing a large folder for each file."""
+
+    lock = threading.Lock()
+    place: tuple[Path, int] | None = None
+    size, until = 0, 0.0
+
+
+def make_room(size: int, keep: Path, claim: Callable[[], object] = bool) -> bool:
+    """Unlink the least recently used files, and say if `size` more bytes then fit.
+
+    Files that are locked stay, and so does `keep`. `claim` is called if they do fit, before any
+    other thread or process can count on the same room.
+    """
     keep.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    place, guard = (keep.parent, limits.CACHE_BYTES.value), os.open(keep.parent, os.O_RDONLY)
+    try:
+        with _Slack.lock:
+            with contextlib.suppress(OSError):  # some network disks cannot lock a folder
+                fcntl.flock(guard, fcntl.LOCK_EX)
+            if _Slack.place != place or size > _Slack.size or time.monotonic() > _Slack.until:
+                spare = _evict(size, keep)
+                if spare < 0:
+                    return False
+                _Slack.place, _Slack.size = place, size + spare // _SHARE_OF_SLACK
+                _Slack.until = time.monotonic() + _SLACK_SECONDS
+            _Slack.size -= size
+            claim()
+            return True
+    finally:
+        with contextlib.suppress(OSError):  # closing is not enough if a child has inherited it
+            fcntl.flock(guard, fcntl.LOCK_UN)
+        os.close(guard)
+
+
+def _evict(size: int, keep: Path) -> int:
+    """Try to free `size` bytes, and return how many more than that are free."""
     files = []
     for path in keep.parent.iterdir():
-        with contextlib.suppress(FileNotFoundError):  # another process is evicting too
+        with contextlib.suppress(FileNotFoundError):
             status = path.lstat()
             files.append((status.st_mtime_ns, status.st_blocks * 512, path))
-    excess = sum(used for _, used, _ in files) + size - capacity()
+    spare = limits.CACHE_BYTES.value - sum(used for _, used, _ in files) - size
+    spare = min(spare, shutil.disk_usage(keep.parent).free - KEEP_FREE - size)
     others = sorted(file for file in files if file[2] != keep)
-    if excess > sum(used for _, used, _ in others):
-        return False
-    for _, used, path in others:
-        if excess <= 0:
-            break
-        path.unlink(missing_ok=True)
-        excess -= used
-    return shutil.disk_usage(keep.parent).free - size > _KEEP_FREE
+    if spare + sum(used for _, used, _ in others) >= 0:
+        for _, used, path in others:
+            if spare >= 0:
+                break
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+                spare += used
+    return spare
 
 
-def remembered(name: str, build: Callable[[], Array]) -> Array:
-    """Return a flat int64 table from the folder, or build it and try to leave it there."""
+def recall(name: str) -> Array | None:
+    """Return a flat int64 table from the folder, if it is there and whole."""
     path = folder() / f"{name}.table"
-    with contextlib.suppress(OSError, ValueError):
-        stored = np.memmap(path, np.int64, "r").view(np.ndarray)
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        if path.stat().st_size < _SMALLEST_MAPPED:
+            stored = np.frombuffer(path.read_bytes(), np.int64)
+        else:
+            stored = np.memmap(path, np.int64, "r").view(np.ndarray)
         if stored[0] == _checksum(stored[1:]):
             with contextlib.suppress(OSError):
                 os.utime(path)
             return stored[1:]
-    table = build()
-    table.flags.writeable = False  # as when it is mapped, so that kernels are compiled once
+    return None
+
+
+def remember(name: str, table: Array) -> None:
+    """Try to leave a flat int64 table in the folder."""
+    path = folder() / f"{name}.table"
     try:
-        if make_room(table.nbytes, path):
+        if make_room(table.nbytes + 4096, path):
             with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial") as partial:
                 partial.write(np.int64(_checksum(table)).tobytes())
                 partial.write(table.data)
@@ -89,6 +133,15 @@ def remembered(name: str, build: Callable[[], Array]) -> Array:
                 os.link(partial.name, path)
     except OSError as error:
         log.info("could not keep an index in %s: %s", path.parent, error)
+
+
+def remembered(name: str, build: Callable[[], Array]) -> Array:
+    """Return a flat int64 table from the folder, or build it and try to leave it there."""
+    table = recall(name)
+    if table is None:
+        table = build()
+        table.flags.writeable = False  # as when it is recalled, so that kernels are compiled once
+        remember(name, table)
     return table
 
 

@@ -6,18 +6,20 @@ import dataclasses
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prefetch import checks, derived
 from prefetch.batch import Batch
 from prefetch.config import read_prototxt
+from prefetch.config.layer_types import for_another_source, with_source_opened
 from prefetch.config.ranks import find_ranks
 from prefetch.config.spec import LayerSpec
 from prefetch.engine.pipeline import Pipeline
 from prefetch.engine.schedule import Schedule
 from prefetch.errors import ConfigError, PrefetchError, RecordError
-from prefetch.sources import Source, open_source
+from prefetch.sources import Source
+from prefetch.sources.options import Options
 from prefetch.transform.spec import Transform
 
 _STATE_VERSION = 1
@@ -27,12 +29,13 @@ class DataLayer:
     """Batches from a dataset, prefetched on threads, that depend only on data, settings and seed.
 
     Call `forward()` for an endless stream as in Caffe, or iterate for one epoch at a time.
-    docs/configuration.md describes the arguments.
+    docs/configuration.md describes the arguments. `source`, and any further keywords, go to
+    `open_source`.
     """
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | Source,
+        source: Any,
         batch_size: int,
         transform: Transform | None = None,
         *,
@@ -53,12 +56,17 @@ class DataLayer:
         rank: int | None = None,
         world_size: int | None = None,
         shard: bool | None = None,
+        shard_window: int | None = None,
+        repeats: int = 1,
         last_batch: str | None = None,
         on_error: str | Callable[[RecordError], object] = "raise",
+        **source_options: Any,
     ) -> None:
+        _refuse_unknown(source_options)
         spec = self._spec = LayerSpec.resolve(**{k: v for k, v in locals().items() if k != "self"})
-        share = spec.ranks[:2] if spec.shard else (0, 1)
-        self._schedule = Schedule(len(spec.source), spec.batch_size, *share, spec.last_batch)
+        self._schedule = Schedule(
+            len(spec.source), spec.batch_size, *spec.share, spec.last_batch, spec.shard_window > 0
+        )
         self._epoch = self._position = 0
         self._restored = False
         self._iteration = object()  # the token of the one iterator that may still advance
@@ -83,15 +91,13 @@ class DataLayer:
         """Open the data layer of a Caffe net or solver file, or a file with only that layer.
 
         `name`, `stages` and `level` choose among several. `overrides` replace the file's settings:
-        any argument of `DataLayer`, any field of `Transform`, or `stored_order`.
+        any argument of `DataLayer`, any field of `Transform`, or any option of `open_source`.
         """
         settings = read_prototxt(path, phase, name=name, stages=stages, level=level)
         fields = {field.name for field in dataclasses.fields(Transform)}
-        known = {*inspect.signature(cls).parameters, *fields, "stored_order"}
-        for unknown in overrides.keys() - known:
-            raise ConfigError(
-                f"{unknown} is unknown; the nearest setting is {checks.nearest(unknown, known)}"
-            )
+        _refuse_unknown(overrides, fields)
+        if "source" in overrides:
+            settings = for_another_source(settings, overrides["source"])
         settings.update({key: value for key, value in overrides.items() if key not in fields})
         if changes := {key: value for key, value in overrides.items() if key in fields}:
             settings["transform"] = dataclasses.replace(settings["transform"], **changes)
@@ -101,12 +107,7 @@ class DataLayer:
         scope = settings.pop("batch_scope", None)
         if batch_scope or "batch_size" not in overrides:
             settings["batch_size"] = _batch_of_one_rank(path, settings, batch_scope or scope)
-        order = settings.pop("stored_order", None)
-        if overrides.get("stored_order") and isinstance(settings["source"], Source):
-            raise ConfigError("stored_order cannot change an open Source: pass it to open_source")
-        if order and not isinstance(settings["source"], Source):
-            settings["source"] = open_source(settings["source"], stored_order=order)
-        return cls(**settings)
+        return cls(**with_source_opened(settings))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -217,14 +218,16 @@ class DataLayer:
         self._running().look_ahead(epoch * self._schedule.length + position, endless=False)
 
     def _identity(self) -> dict[str, Any]:
-        source, length = self.source, self._schedule.length
-        keys = [source.key(index) for index in (0, length // 2, length - 1)]
-        dataset = derived.fingerprint(keys)[:16]
+        spec, length = self._spec, self._schedule.length
+        is_plain = spec.drawn_from is spec.source and spec.sampling.repeats == 1
         return {
-            "seed": self._spec.seed,
-            "shuffle": self._spec.shuffle,
+            "seed": spec.seed,
+            "shuffle": spec.shuffle,
             "records": length,
-            "dataset": dataset,
+            "dataset": derived.fingerprint(spec.drawn_from.identity())[:16],
+            "sampling": None if is_plain else spec.sampling.digest,
+            "shard_window": spec.shard_window or None,
+            "world_size": spec.share[1] if spec.shard_window else None,  # shards are dealt by it
         }
 
 
@@ -247,6 +250,14 @@ class _Epoch(Iterator[Batch]):
             layer._epoch, layer._position, layer._restored = self._epoch + 1, 0, False
         self._layer = None
         raise StopIteration
+
+
+def _refuse_unknown(given: Mapping[str, Any], further: Iterable[str] = ()) -> None:
+    known = {*inspect.signature(DataLayer).parameters, *Options.names(), *further}
+    for unknown in given.keys() - (known - {"source_options"}):
+        raise ConfigError(
+            f"{unknown} is unknown; the nearest setting is {checks.nearest(unknown, known)}"
+        )
 
 
 def _batch_of_one_rank(

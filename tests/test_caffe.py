@@ -24,14 +24,26 @@ def four_batches(case, phase):
 
 
 @pytest.mark.parametrize(
-    "case", ["plain", "mean_values", "mean_file", "gray", "encoded", "force_gray", "v1"]
+    "case",
+    [
+        "plain",
+        "mean_values",
+        "mean_file",
+        "gray",
+        "encoded",
+        "force_gray",
+        "v1",
+        "image_data",
+        "leveldb",
+        "hdf5",
+    ],
 )
 def test_batches_equal_caffes_bit_for_bit(golden, case):
     data, labels = four_batches(case, "TEST")
     expected = np.load(f"{case}.npz")
     assert data.shape == expected["data"].shape
     assert data.tobytes() == expected["data"].tobytes()
-    assert labels.dtype == np.int64
+    assert labels.dtype == (np.float32 if case == "hdf5" else np.int64)
     assert np.array_equal(labels, expected["label"])
 
 

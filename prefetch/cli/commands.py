@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import tempfile
 from argparse import Namespace
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 from prefetch import DataLayer, Source, Transform, open_source, recipes, tools
 from prefetch.config import read_prototxt
 from prefetch.errors import ConfigError
+from prefetch.sources.options import Options
 from prefetch.tools.demo import draw_shapes
 from prefetch.tools.mean import refuse_to_replace
 
@@ -27,7 +29,12 @@ _OVERRIDES = (
     "layout",
     "cache",
     "on_error",
+    "shard_window",
 )
+_SOURCE_OPTIONS = (
+    "format", "split", "image", "label", "label_offset", "shape", "stored_order", "stored_layout",
+    "counts", "storage_options", "allow_pipe",
+)  # fmt: skip
 _ADVICE = {
     "read": "reading records: try more parser_threads, or a faster disk",
     "decode": "decoding images: try more threads, or cache",
@@ -91,16 +98,22 @@ def preview(options: Namespace) -> None:
     if not order and _is_prototxt(options.config):
         order = read_prototxt(options.config, **_layer_choice(options)).get("stored_order")
     with _open_layer(options) as layer:
-        tools.preview(layer, options.out, options.count, stored_order=order or "BGR")
+        tools.preview(layer, options.out, options.count, stored_order=order)
     print(f"Saved {options.count} samples as {options.out}")
 
 
 def convert(options: Namespace) -> None:
-    """Write an LMDB from a list of images, as convert_imageset does, or from class folders."""
+    """Write an LMDB from a list of images, as convert_imageset does, or from any dataset."""
     settings = {
-        name: value for name, value in vars(options).items() if name not in ("command", "backend")
+        name: value
+        for name, value in vars(options).items()
+        if name not in ("command", "backend", "list_root", "root", *_SOURCE_OPTIONS)
     }
-    result = tools.convert(**settings, progress=True)
+    given = _source_options(options)
+    source = options.root if options.list_file else open_source(options.root, **given)
+    result = tools.convert(
+        source, **settings, **(given if options.list_file else {}), progress=True
+    )
     skipped = f"; skipped {len(result.skipped):,} unreadable" if result.skipped else ""
     print(f"Wrote {result.written:,} records to {options.database}{skipped}")
     if result.classes:
@@ -112,7 +125,9 @@ def mean(options: Namespace) -> None:
     if options.out:
         refuse_to_replace(Path(options.out))
     transform = Transform(resize=options.resize, force_color=options.force_color)
-    image = tools.compute_mean(options.source, transform, progress=True)
+    image = tools.compute_mean(
+        open_source(options.source, **_source_options(options)), transform, progress=True
+    )
     for channel, plane in enumerate(image):
         print(f"mean_value: {plane.mean(dtype=float):.4f}  # channel {channel}")
     if options.out:
@@ -159,10 +174,13 @@ def index(options: Namespace) -> int:
 
 
 def _is_prototxt(path: str) -> bool:
-    return (
-        any(suffix.lower() in _PROTOTXT_SUFFIXES for suffix in Path(path).suffixes)
-        and not Path(path).is_dir()
-    )
+    suffixes = {suffix.lower() for suffix in Path(path).suffixes} & {*_PROTOTXT_SUFFIXES}
+    if suffixes == {".txt"} and Path(path).is_file():  # or else a list of files
+        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
+            return bool(
+                re.search(r"^\s*\w+\s*(:\s|[{<]|:[\"'{<])", file.read(1 << 16), re.MULTILINE)
+            )
+    return bool(suffixes) and not Path(path).is_dir()
 
 
 def _layer_choice(options: Namespace) -> dict[str, Any]:
@@ -182,7 +200,14 @@ def _settings(options: Namespace) -> dict[str, Any]:
 def _source(options: Namespace, settings: dict[str, Any]) -> Source:
     if settings and "source" not in settings:
         raise ConfigError(f"{options.source}: the data layer has no source")
-    return open_source(settings.get("source", options.source))
+    own = {name: value for name, value in settings.items() if name in Options.names()}
+    own |= {"usual_split": settings.get("phase", options.phase), **_source_options(options)}
+    return open_source(settings.get("source", options.source), **own)
+
+
+def _source_options(options: Namespace) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in _SOURCE_OPTIONS} | {"root": options.list_root}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _open_layer(options: Namespace, **counts: int) -> DataLayer:
@@ -192,18 +217,19 @@ def _open_layer(options: Namespace, **counts: int) -> DataLayer:
         given["transform"] = getattr(recipes, options.recipe)()
     if _is_prototxt(options.config):
         given |= {
-            name: getattr(options, name)
-            for name in ("source", "stored_order")
-            if getattr(options, name)
+            **_source_options(options),
+            **({"source": options.source} if options.source else {}),
         }
         return DataLayer.from_prototxt(options.config, **_layer_choice(options), **given)
     if options.source or options.name or options.stage or options.level:
         raise ConfigError(
             f"--source, --name, --stage and --level need a prototxt, not {options.config}"
         )
-    source = open_source(options.config, stored_order=options.stored_order)
+    source = open_source(
+        options.config, usual_split=_layer_choice(options)["phase"], **_source_options(options)
+    )
     return DataLayer(
-        source, **{"batch_size": min(64, len(source)), "phase": options.phase, **given}
+        source, **{"batch_size": min(64, len(source) or 1), "phase": options.phase, **given}
     )
 
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import json
 import logging
 import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from prefetch import __version__, recipes
 from prefetch.cli import commands
 from prefetch.errors import PrefetchError
+from prefetch.sources.formats.known import FORMATS
 from prefetch.transform.backend import DTYPES, LAYOUTS
 
 _CAFFE_SWITCHES = "gray|shuffle|check_size|encoded"
@@ -45,10 +48,10 @@ def _from_gflags(word: str) -> list[str]:
     return [f"-{word}" if re.fullmatch(rf"-({_CAFFE_OPTIONS})(=.*)?", word) else word]
 
 
-def _flag(parser: argparse.ArgumentParser, name: str, help_text: str, **details: object) -> None:
+def _flag(parser: Any, name: str, help_text: str, **details: object) -> None:
     """Add an option under both spellings: Caffe's underscores, and hyphens."""
     spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-    parser.add_argument(*spellings, help=help_text, **details)  # type: ignore[arg-type]
+    parser.add_argument(*spellings, help=help_text, **details)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
         commands.convert, "--resize_height 256 --resize_width 256 images/ train.txt train_lmdb"
     )
     convert.add_argument(
-        "root", help="the folder that names are relative to, or a folder of classes"
+        "root", help="the folder that names are relative to; without a list, any dataset"
     )
     convert.add_argument("list_file", nargs="?", help="lines of `name label`")
     convert.add_argument("database", help="the LMDB to create")
@@ -106,13 +109,15 @@ def _parser() -> argparse.ArgumentParser:
     _flag(convert, "apply_exif", "turn photographs upright", action="store_true")
     _flag(convert, "backend", "only lmdb", type=str.lower, choices=["lmdb"])
     _flag(convert, "threads", "default: the usable cores", type=int)
+    _add_source_options(convert)
 
     mean = add(commands.mean, "train_lmdb mean.binaryproto")
     mean.add_argument("source", help="the dataset")
     mean.add_argument("out", nargs="?", help="the mean file to write")
     _flag(mean, "resize", "give all records this size first", type=int, nargs=2, metavar=("H", "W"))
     _flag(mean, "force_color", "decode grey images to three channels", action="store_true")
-    _flag(mean, "backend", "only lmdb", type=str.lower, choices=["lmdb"])
+    _flag(mean, "backend", "the files decide", type=str.lower, choices=["lmdb", "leveldb"])
+    _add_source_options(mean)
 
     info = add(commands.info, "train_lmdb")
     info.add_argument("source", help="a dataset, or a prototxt for its data layer's settings too")
@@ -137,6 +142,45 @@ def _add_layer_choice(parser: argparse.ArgumentParser) -> None:
     _flag(parser, "name", "which of a prototxt's data layers")
     _flag(parser, "stage", "a stage of the net; may be repeated", action="append", default=[])
     _flag(parser, "level", "the level of the net", type=int, default=0)
+    _add_source_options(parser)
+
+
+def _add_source_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how to read the dataset")
+    _flag(group, "format", "instead of detecting it", type=str.lower, choices=list(FORMATS))
+    _flag(group, "split", "which of a folder's splits, such as train or val")
+    _flag(group, "image", "the field that holds the image")
+    _flag(group, "label", "the field that holds the label")
+    _flag(group, "no_label", "there are no labels", dest="label", action="store_const", const=False)
+    _flag(group, "label_offset", "what to add to each label", type=int)
+    _flag(group, "root", "the folder that a list's names are relative to", dest="list_root")
+    _flag(group, "shape", "of bare pixels: H W [C]", type=int, nargs="+")
+    _flag(
+        group,
+        "stored_order",
+        "the channel order of raw records",
+        type=str.upper,
+        choices=["BGR", "RGB"],
+    )
+    _flag(group, "stored_layout", "the axes of arrays", type=str.upper, choices=["HWC", "CHW"])
+    _flag(
+        group,
+        "counts",
+        "records in each remote shard: a number, or a manifest",
+        type=_number_or_text,
+    )
+    _flag(group, "storage_options", "for fsspec, as a JSON object", type=json.loads)
+    _flag(
+        group,
+        "allow_pipe",
+        "let pipe: sources run shell commands",
+        action="store_true",
+        default=None,
+    )
+
+
+def _number_or_text(word: str) -> int | str:
+    return int(word) if word.isdecimal() else word
 
 
 def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
@@ -144,13 +188,7 @@ def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     _add_layer_choice(parser)
     _flag(parser, "source", "a dataset to use instead of the prototxt's")
     _flag(parser, "recipe", "a transform to use instead of the prototxt's", choices=recipes.__all__)
-    _flag(
-        parser,
-        "stored_order",
-        "the channel order of raw records",
-        type=str.upper,
-        choices=["BGR", "RGB"],
-    )
+    _flag(parser, "shard_window", "shard-wise order, within this many shards", type=int)
     _flag(parser, "batch_size", "default: the prototxt's, else 64", type=int)
     _flag(parser, "threads", "transformer threads", type=int)
     _flag(parser, "parser_threads", "parser threads", type=int)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import glob
 import logging
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,16 +27,31 @@ _OLD_TYPES = {
     "MemoryData": ("MEMORY_DATA", "29"),
     "DummyData": ("DUMMY_DATA", "32"),
 }
-_V0_NAMES = {"batchsize": "batch_size", "meanfile": "mean_file", "cropsize": "crop_size"}
+_V0_NAMES = {
+    "batchsize": "batch_size", "meanfile": "mean_file", "cropsize": "crop_size",
+    "shuffle_images": "shuffle",
+}  # fmt: skip
+BLOCKS = {
+    "Data": "data_param",
+    "ImageData": "image_data_param",
+    "HDF5Data": "hdf5_data_param",
+    "MemoryData": "memory_data_param",
+}
 
 
 def locate(name: str, prototxt: Path) -> str:
     """Resolve a path as Caffe does, from the working folder; failing that, from the file's own."""
     beside = prototxt.parent / name
-    if not Path(name).exists() and beside.exists():
+    if "://" not in name and not _exists(name) and _exists(str(beside)):
         log.info("%s is not in the working folder; using %s", name, beside)
         return str(beside)
     return name
+
+
+def _exists(pattern: str) -> bool:
+    """Say whether a path exists, or the first of those that a pattern may stand for."""
+    loose = re.sub(r"\{.*\}", "*", pattern.partition("::")[0])
+    return os.path.exists(pattern) or any(glob.iglob(loose))  # noqa: PTH110, PTH207
 
 
 def layer_type(layer: Field) -> str:
@@ -121,7 +139,9 @@ def _upgraded_from_v0(layer: Field) -> Field:
             for setting in old.fields
             if setting not in header
         ]
-        block = dataclasses.replace(old, name="data_param", fields=settings)
+        block = dataclasses.replace(
+            old, name=BLOCKS.get(layer_type(old), "data_param"), fields=settings
+        )
         return dataclasses.replace(layer, fields=[*header, *layer.all("top"), block])
     return layer
 

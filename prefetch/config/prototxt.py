@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from prefetch import checks, proto
-from prefetch.config.nets import find_data_layer, layer_type, locate
+from prefetch.config.layer_types import ARGUMENTS
+from prefetch.config.nets import BLOCKS, find_data_layer, layer_type, locate
 from prefetch.config.outline import Field, parse_known
 from prefetch.errors import ConfigError
 from prefetch.transform.spec import PHASES, Transform
@@ -34,7 +35,8 @@ def read_prototxt(
 ) -> dict[str, Any]:
     """Return the settings of a net's, a solver's or a lone data layer, without opening its data.
 
-    The keys are `DataLayer`'s arguments, and `stored_order` and `batch_scope` if the file has them.
+    The keys are `DataLayer`'s arguments, and `batch_scope`, `dataset_share_per_node` and
+    `memory_shape` if the file has them.
     """
     phase, level = (
         checks.one_of("phase", phase, PHASES),
@@ -43,30 +45,39 @@ def read_prototxt(
     net, layer = find_data_layer(
         Path(path).expanduser(), phase, name, checks.several(stages), level
     )
-    if layer_type(layer) != "Data":
-        raise layer.error(f"layers of type {layer_type(layer)} are not supported, only Data")
-    _refuse_misspelt_blocks(layer)
-    fields = _values(parse_known(layer, proto.LayerParameter))
-    data, transform = fields.get("data_param", {}), fields.get("transform_param", {})
-    for block in layer.all("data_param"):
+    if (kind := layer_type(layer)) not in BLOCKS:
+        raise layer.error(f"layers of type {kind} are not supported, only {', '.join(BLOCKS)}")
+    known = {*proto.LayerParameter.DESCRIPTOR.fields_by_name} - {*BLOCKS.values()} | {BLOCKS[kind]}
+    _refuse_misspelt_blocks(layer, known)
+    fields = _values(parse_known(layer, proto.LayerParameter, known))
+    data, transform = fields.get(BLOCKS[kind], {}), fields.get("transform_param", {})
+    for block in layer.all(BLOCKS[kind]):
         for setting in block.all(*_MOVED_TO_TRANSFORM, *_WITHOUT_EFFECT):
             value = data.pop(setting.name)
             if layer.name == "layers" and setting.name in _MOVED_TO_TRANSFORM:
                 transform[setting.name] = value
             elif value:
-                log.warning("%s", setting.error(f"{setting.name} has no effect here, as in Caffe"))
-    for values, key in ((data, "source"), (transform, "mean_file")):
-        if key in values:
+                log.warning("%s", setting.error(f"{setting.name} has no effect here"))
+    for values, key in (
+        (data, "source"),
+        (data, "root"),
+        (data, "root_folder"),
+        (data, "counts_file"),
+        (transform, "mean_file"),
+    ):
+        if values.get(key):
             values[key] = locate(values[key], layer.path)
     element = fields.get("forward_type") or _values(parse_known(net, proto.NetParameter)).get(
         "default_forward_type", "FLOAT"
     )
     try:
+        arguments = ARGUMENTS[kind](data, transform, fields.get("top", []))
         checked = Transform(**transform)
     except ConfigError as error:
         raise (layer.all("transform_param") or [layer])[0].error(str(error)) from None
     return {
-        **_data_arguments(data),
+        "shuffle": False,
+        **arguments,
         "transform": checked,
         "phase": fields.get("phase", phase),
         "dtype": _DTYPES.get(element, element),
@@ -74,28 +85,14 @@ def read_prototxt(
     }
 
 
-def _data_arguments(data: dict[str, Any]) -> dict[str, Any]:
-    arguments = {"shuffle": False, **data}
-    arguments.pop("backend", None)
-    if not arguments.get("prefetch"):
-        arguments.pop("prefetch", None)
-    if "cache_bytes" in data:
-        arguments["cache"] = arguments.pop("cache_bytes")
-    counts = ("threads", "parser_threads")
-    if any(name in data for name in counts):  # NVCaffe's manual mode
-        arguments.update({name: data.get(name) or 1 for name in counts})
-    return arguments
-
-
-def _refuse_misspelt_blocks(layer: Field) -> None:
+def _refuse_misspelt_blocks(layer: Field, known: set[str]) -> None:
     """Forks add fields to every layer, but a near miss would drop a whole block unnoticed."""
-    known = list(proto.LayerParameter.DESCRIPTOR.fields_by_name)
     for field in layer.fields:
         close = difflib.get_close_matches(field.name, known, n=1, cutoff=0.85)
-        if close and field.name not in known:
+        if close and field.name not in (*known, *BLOCKS.values()):
             raise field.error(f"{field.name} is unknown; the nearest known field is {close[0]}")
         if field.name.endswith("_param") and field.name not in known:
-            log.warning("%s", field.error(f"{field.name} has no effect in a Data layer"))
+            log.warning("%s", field.error(f"{field.name} has no effect in this layer"))
 
 
 def _values(message: Any) -> dict[str, Any]:

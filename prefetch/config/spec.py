@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,9 @@ import numpy as np
 from prefetch import checks
 from prefetch.config.ranks import Ranks, find_ranks
 from prefetch.errors import ConfigError, DeviceError, RecordError, SourceError
+from prefetch.order import Sampling
 from prefetch.sources import Source, open_source
+from prefetch.sources.views.drawn import REMOTE_WINDOW
 from prefetch.transform.backend import DTYPES, LAYOUTS, OutputFormat
 from prefetch.transform.cuda.device import gpu_count
 from prefetch.transform.spec import PHASES, Transform
@@ -30,6 +31,9 @@ class LayerSpec:
     """Everything that the engine needs to know. The names are those of `DataLayer`'s arguments."""
 
     source: Source
+    drawn_from: Source  # the same, unless that resamples: record numbers are this one's
+    sampling: Sampling
+    shard_window: int
     batch_size: int
     transform: Transform
     phase: str
@@ -52,7 +56,7 @@ class LayerSpec:
 
     @classmethod
     def resolve(cls, **given: Any) -> LayerSpec:
-        """Check `DataLayer`'s arguments, and open the source once they are known to be good."""
+        """Check `DataLayer`'s arguments, and open the source."""
         transform = Transform() if given["transform"] is None else given["transform"]
         if not isinstance(transform, Transform):
             hint = ": call the recipe" if callable(transform) else ""
@@ -71,7 +75,13 @@ class LayerSpec:
             value = given[name]
             return None if value is None else checks.whole_number(name, value, 1, _MOST_THREADS)
 
-        ranks, shuffle = find_ranks(given["rank"], given["world_size"]), switch("shuffle", train)
+        ranks = find_ranks(given["rank"], given["world_size"])
+        repeats = checks.whole_number("repeats", given["repeats"], 1)
+        source = _opened(given["source"], given["source_options"], phase, switch("labels"))
+        drawn_from, sampling = source.as_drawn()
+        shuffle = switch("shuffle", train or sampling.shuffle)
+        if sampling.shuffle and not shuffle:
+            raise ConfigError("shuffle is off, but the source was given its own shuffle()")
         last_batch = given["last_batch"] or ("drop" if train and shuffle else "partial")
         on_error, gpu = given["on_error"], _gpu_number(given["device"], transform, ranks)
         device_cache = _device_budget(given["device_cache"], gpu, transform)
@@ -81,7 +91,7 @@ class LayerSpec:
             phase=phase,
             shuffle=shuffle,
             seed=checks.whole_number("seed", given["seed"], 0, 2**64 - 1),
-            output=_output_format(given["dtype"], given["layout"], transform),
+            output=_output_format(given["dtype"], given["layout"], transform, source),
             gpu=gpu,
             device_cache=device_cache,
             threads=count("threads"),
@@ -97,14 +107,22 @@ class LayerSpec:
             on_error=on_error
             if callable(on_error)
             else checks.one_of("on_error", on_error, ("raise", "skip")),
-            source=_opened(given["source"]),
+            source=source,
+            drawn_from=drawn_from,
+            sampling=dataclasses.replace(sampling, repeats=repeats),
+            shard_window=_shard_window(given["shard_window"], source),
         )
         spec._check_sizes()
         return dataclasses.replace(spec, seed=int(np.uint64(spec.seed).astype(np.int64)))
 
+    @property
+    def share(self) -> tuple[int, int]:
+        """This process's number among those that split the data, and how many they are."""
+        return self.ranks[:2] if self.shard else (0, 1)
+
     def _check_sizes(self) -> None:
         records, name = len(self.source), self.source.name
-        ranks = self.ranks.world_size if self.shard else 1
+        ranks = self.share[1]
         if not records:
             raise SourceError(f"{name}: it holds no records")
         if ranks > records:
@@ -116,12 +134,14 @@ class LayerSpec:
             )
 
 
-def _opened(source: Any) -> Source:
-    if isinstance(source, str | os.PathLike):
-        return open_source(source)
-    if not isinstance(source, Source):
-        raise ConfigError(f"source must be a path or a Source, not {type(source).__name__}")
-    return source
+def _opened(source: Any, options: dict[str, Any], phase: str, labels: bool) -> Source:
+    unlabelled = {} if labels or isinstance(source, Source) else {"label": False}
+    return open_source(source, **{"usual_split": phase, **options, **unlabelled})
+
+
+def _shard_window(window: Any, source: Source) -> int:
+    usual = REMOTE_WINDOW if source.is_remote else 0
+    return usual if window is None else checks.whole_number("shard_window", window, 0, 256)
 
 
 def _cache_budget(cache: Any) -> bool | int:
@@ -175,11 +195,13 @@ def _gpu_number(device: Any, transform: Transform, ranks: Ranks) -> int | None:
     return number
 
 
-def _output_format(dtype: Any, layout: Any, transform: Transform) -> OutputFormat:
+def _output_format(dtype: Any, layout: Any, transform: Transform, source: Source) -> OutputFormat:
     # NumPy's and PyTorch's own dtypes are welcome too.
     name = checks.one_of("dtype", getattr(dtype, "__name__", str(dtype)).rpartition(".")[2], DTYPES)
     if name == "uint8" and transform.normalises:
         raise ConfigError("dtype uint8 cannot hold normalised pixels: drop the mean, scale and std")
     return OutputFormat(
-        name, checks.one_of("layout", layout or transform.forward_packing or "NCHW", LAYOUTS)
+        name,
+        checks.one_of("layout", layout or transform.forward_packing or "NCHW", LAYOUTS),
+        source.sample_shape,
     )

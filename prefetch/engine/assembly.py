@@ -11,8 +11,8 @@ import numpy as np
 
 from prefetch.batch import Batch
 from prefetch.config.spec import LayerSpec
-from prefetch.engine.job import Job
-from prefetch.engine.reader import settle_shape
+from prefetch.engine.job import Job, Samples
+from prefetch.engine.reader import RECORDS_TRIED_AT_START, settle_shape
 from prefetch.engine.resources import Resources
 from prefetch.engine.schedule import Schedule
 from prefetch.engine.sizing import Counts
@@ -37,7 +37,15 @@ class Assembler:
 
     def __init__(self, spec: LayerSpec, schedule: Schedule, shared: Resources) -> None:
         self._spec, self._schedule, self._shared = spec, schedule, shared
-        samples, row = shared.reader.first_samples()
+        self.shards: object = None  # the latest job's, so that no gap between jobs releases them
+        positions = None
+        if spec.shard_window:  # any other record could cost a download
+            positions = np.arange(schedule.rank, schedule.length, schedule.world_size)[
+                :RECORDS_TRIED_AT_START
+            ]
+            self.shards = shared.reader.hold_shards(positions[:1] * 0, positions[:1], schedule.rank)
+        samples, row = shared.reader.first_samples(positions)
+        self._no_fields = {name: values[:0] for name, values in samples.fields.items()}
         self.first_shape = samples.shape(row)
         self.first_is_encoded = samples.images.rows["kind"][row] >= Kind.ENCODED
         self._no_labels = None if samples.labels is None or not spec.labels else samples.labels[:0]
@@ -64,10 +72,7 @@ class Assembler:
         started, rows, steps = time.perf_counter(), job.rows, job.span.steps
         job.shapes = [self.first_shape] * steps
         if rows:
-            samples = job.samples = self._shared.reader.read(*self._schedule.places(job.span))
-            if samples.labels is None and self._no_labels is not None:  # no record could be read
-                shape = (rows * steps, *self._no_labels.shape[1:])
-                samples.labels = np.zeros_like(self._no_labels, shape=shape)
+            samples = job.samples = self._read(job)
             if samples.uniform:
                 job.shapes = [samples.shape(0)] * steps
             else:
@@ -92,6 +97,18 @@ class Assembler:
         job.slices_left = len(slices)
         return slices
 
+    def _read(self, job: Job) -> Samples:
+        reader, (epochs, positions) = self._shared.reader, self._schedule.places(job.span)
+        if self._spec.shard_window:
+            next_start = self._schedule.next_start(int(positions[-1]), job.endless)
+            self.shards = job.shards = reader.hold_shards(epochs, positions, next_start)
+        samples = reader.read(epochs, positions)
+        if samples.labels is None and self._no_labels is not None:  # no record could be read
+            samples.labels = _zeros(self._no_labels, len(epochs))
+        for name in self._no_fields.keys() - samples.fields.keys():
+            samples.fields[name] = _zeros(self._no_fields[name], len(epochs))
+        return samples
+
     def _slices(self, total: int, urgent: bool) -> list[slice]:
         """Cut a job into as few slices as keep every transformer busy."""
         each = self._shared.meters.seconds_per_sample or (1e-3 if self.first_is_encoded else 5e-5)
@@ -109,7 +126,13 @@ class Assembler:
             self._report_failures(job, range(step * job.rows, (step + 1) * job.rows))
         meters.batches += 1
         meters.images += min(job.rows, len(index))
-        return Batch(*self._shared.backend.deliver(blob), index, self._shared.reader.source.key)
+        fields = job.fields[step] or {
+            name: _zeros(v, len(index)) for name, v in self._no_fields.items()
+        }
+        listed = {name: list(v) if v.dtype == object else v for name, v in fields.items()}
+        return Batch(
+            *self._shared.backend.deliver(blob), index, self._shared.reader.source.key, listed
+        )
 
     def _report_failures(self, job: Job, rows: range) -> None:
         """Raise, or count and report what was skipped."""
@@ -138,6 +161,10 @@ class Assembler:
             )
         if meters.skipped <= _SKIPS_LOGGED or meters.skipped % _SKIPS_LOGGED == 0:
             log.warning("skipped (%d so far) %s", meters.skipped, error)
+
+
+def _zeros(like: Array, count: int) -> Array:
+    return np.zeros_like(like, shape=(count, *like.shape[1:]))
 
 
 @brief_kernel

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
+from typing import Any
 
 from prefetch.engine.schedule import Span
 from prefetch.errors import RecordError
@@ -20,6 +21,7 @@ class Samples:
     positions: Array
     records: Array
     labels: Array | None
+    fields: dict[str, Array]
     images: Images
     plans: Array
     windows: Array
@@ -37,6 +39,7 @@ class Job:
 
     span: Span
     rows: int  # samples in each batch
+    endless: bool  # whether it is for `forward`, rather than for iteration
     pad: bool  # whether a short batch is filled up
     urgent: bool  # whether no job is ahead of it, so that the consumer is waiting
     samples: Samples = field(init=False)
@@ -45,6 +48,8 @@ class Job:
     failures: dict[int, list[RecordError]] = field(default_factory=dict)  # by row
     lost: set[int] = field(default_factory=set)  # the rows for which nothing stands in
     indices: list[Array] = field(default_factory=list)  # each sealed blob's record numbers
+    fields: list[dict[str, Any]] = field(default_factory=list)  # and further fields
+    shards: object = None  # what keeps the shards around its records at hand
     slices_left: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)  # guards that count
 

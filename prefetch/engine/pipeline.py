@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from prefetch.background import in_parallel
 from prefetch.batch import Batch
 from prefetch.config.spec import LayerSpec
 from prefetch.engine.assembly import Assembler
@@ -16,7 +17,7 @@ from prefetch.engine.schedule import Schedule, Span
 from prefetch.engine.stats import summarise
 from prefetch.engine.transformer import Transformer
 from prefetch.engine.tuner import Tuner
-from prefetch.engine.workers import Workers, in_parallel
+from prefetch.engine.workers import Workers
 
 
 class Pipeline:
@@ -34,7 +35,7 @@ class Pipeline:
         self._tuner = Tuner(spec, shared, self._assembler.job_bytes, self.workers.consumer_waited)
         if spec.precache:
             threads = spec.threads or self._tuner.cores
-            for _ in in_parallel(schedule.length, 8, threads, self._precacher):
+            for _ in in_parallel(len(spec.drawn_from), 8, threads, self._precacher):
                 pass
         try:
             self._resize()
@@ -68,7 +69,7 @@ class Pipeline:
             span = wanted  # one step only, so that the first batch comes soon
             if jobs:
                 span = self._schedule.span(jobs[-1].span.end, endless, steps)
-            job = Job(span, self._schedule.share(span.size)[1], pad, urgent=not jobs)
+            job = Job(span, self._schedule.share(span.size)[1], endless, pad, urgent=not jobs)
             self.workers.submit(job)
             jobs.append(job)
         return jobs[0]
@@ -118,6 +119,7 @@ class Pipeline:
         self._tuner.retire()
         self.workers.join()
         self._flush()
+        self._assembler.shards = None
         self._shared.backend.pool.close()
 
     def _flush(self) -> None:

@@ -7,17 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prefetch.background import CancelledError
 from prefetch.engine.job import Samples
-from prefetch.engine.order import Order
 from prefetch.errors import ConfigError, RecordError, SourceError
 from prefetch.images.probe import probe
 from prefetch.images.table import Images, Kind
 from prefetch.native.jit import Array, brief_kernel
+from prefetch.order import Order
 from prefetch.sources import Records, Source
+from prefetch.sources.records import merged
 from prefetch.transform.backend import Shape
 from prefetch.transform.plan import Planner
 
-_RECORDS_TRIED_AT_START = 32
+RECORDS_TRIED_AT_START = 32
+_NOT_ONE_RECORDS_FAULT = (SourceError, ConfigError, CancelledError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -27,43 +30,49 @@ class DataReader:
     source: Source
     order: Order
     planner: Planner
-    seed: int
     apply_exif: bool
 
     def read(self, epochs: Array, positions: Array, records: Array | None = None) -> Samples:
         """Return the samples at these positions, or these records in their place."""
         if records is None:
-            records = self.order(self.seed, epochs, positions, len(self.source))
-        images, labels = read_records(self.source, records, self.apply_exif)
+            records = self.order.records(epochs, positions)
+        images, labels, fields = read_records(self.source, records, self.apply_exif)
         plans = self.planner.draw(images, epochs, positions)
-        return Samples(epochs, positions, records, labels, images, *plans)
+        return Samples(epochs, positions, records, labels, dict(fields), images, *plans)
 
-    def first_samples(self) -> tuple[Samples, int]:
-        """Return some samples and a sound row among them, or say why the layer cannot work."""
+    def hold_shards(self, epochs: Array, positions: Array, next_start: int) -> object:
+        """Under shard-wise order, get ready the shards of some positions and those that follow."""
+        now, then = self.order.ahead(int(epochs[-1]), int(positions[-1]), next_start)
+        return self.source.hold_shards(np.append(self.order.records(epochs, positions), now), then)
+
+    def first_samples(self, positions: Array | None = None) -> tuple[Samples, int]:
+        """Return some samples and a sound row among them, or say why the layer cannot work.
+
+        They are the first record or others from all over, unless `positions` says which.
+        """
         length = len(self.source)
-        count = min(length, _RECORDS_TRIED_AT_START)
-        for records in (np.arange(1), np.arange(count) * length // count):
+        count = min(length, RECORDS_TRIED_AT_START)
+        tried = np.arange(count) * length // count
+        if positions is not None:
+            tried, count = self.order.records(np.zeros_like(positions), positions), len(positions)
+        for records in (tried[:1], tried):
             samples = self.read(np.zeros_like(records), records, records)
             for row in range(len(records)):
                 if row not in samples.images.failures:
                     return samples, row
         misfits = np.flatnonzero(samples.plans["misfit"]).tolist()
         row = misfits[0] if misfits else 0
-        error = self.error(int(samples.records[row]), samples.images.failures[row])
+        error = self.source.record_error(int(samples.records[row]), samples.images.failures[row])
         if misfits:
             raise ConfigError(f"the transform does not fit the data: {error}")
         raise SourceError(f"{error} (none of the {count} records tried can be read)")
-
-    def error(self, record: int, cause: str) -> RecordError:
-        """Return the error that names a record."""
-        return RecordError(self.source.name, self.source.key(record), record, cause)
 
 
 def read_records(source: Source, records: Array, apply_exif: bool = False) -> Records:
     """Read and probe records. If the source raises, find out which of them it raises for."""
     try:
         result = _checked_read(source, records)
-    except (SourceError, MemoryError):
+    except _NOT_ONE_RECORDS_FAULT:
         raise
     except Exception:
         result = _read_one_by_one(source, records)
@@ -73,20 +82,20 @@ def read_records(source: Source, records: Array, apply_exif: bool = False) -> Re
 
 def _checked_read(source: Source, records: Array) -> Records:
     """Kernels trust a table's length, and sources may be anybody's."""
-    images, labels = source.read(records)
+    images, labels, fields = Records(*source.read(records))
     if labels is not None:
         labels = np.asarray(labels)
         if labels.dtype.kind not in "iubf":
             raise SourceError(f"{source.name}: labels must be numbers, not {labels.dtype}")
         labels = labels.astype(labels.dtype if labels.dtype.kind == "f" else np.int64)
-    if len(images.rows) != len(records) or (
-        labels is not None and labels.shape[:1] != records.shape
-    ):
+    fields = {name: np.array(values) for name, values in fields.items()}
+    columns = (images.rows, *([] if labels is None else [labels]), *fields.values())
+    if any(column.shape[:1] != records.shape for column in columns):
         raise SourceError(f"{source.name}: read() must return a row and a label for each record")
     if _count_broken(images.rows) > len(images.failures):
         for row in np.flatnonzero(images.rows["kind"] == Kind.BROKEN).tolist():
             images.failures.setdefault(row, "the source gave nothing for it")
-    return Records(images, labels)
+    return Records(images, labels, fields)
 
 
 @brief_kernel
@@ -98,29 +107,17 @@ def _count_broken(images: Array) -> int:
 
 
 def _read_one_by_one(source: Source, records: Array) -> Records:
-    images, labels = Images.blank(len(records)), None
-    for row in range(len(records)):
+    def read(row: Array) -> Records:
         try:
-            one = _checked_read(source, records[row : row + 1])
-        except (SourceError, MemoryError):
+            return _checked_read(source, records[row])
+        except _NOT_ONE_RECORDS_FAULT:
             raise
         except Exception as error:
-            images.fail(
-                row,
-                error.cause
-                if isinstance(error, RecordError)
-                else f"{type(error).__name__}: {error}",
-            )
-            continue
-        images.rows[row] = one.images.rows[0]
-        images.owners.append(one.images.owners)
-        if one.images.failures:
-            images.fail(row, one.images.failures[0])
-        if one.labels is not None:
-            if labels is None:
-                labels = np.zeros((len(records), *one.labels.shape[1:]), one.labels.dtype)
-            labels[row] = one.labels[0]
-    return Records(images, labels)
+            images, named = Images.blank(1), f"{type(error).__name__}: {error}"
+            images.fail(0, error.cause if isinstance(error, RecordError) else named)
+            return Records(images, None)
+
+    return merged(len(records), ((row, read(row)) for row in np.arange(len(records))[:, None]))
 
 
 def settle_shape(samples: Samples, rows: range, wanted: Shape | None = None) -> Shape | None:

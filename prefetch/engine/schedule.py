@@ -32,6 +32,9 @@ class Schedule:
     rank: int
     world_size: int
     last_batch: str
+    in_turn: bool = (
+        False  # whether ranks take a step's positions one at a time, rather than in runs
+    )
 
     @property
     def step_size(self) -> int:
@@ -63,13 +66,18 @@ class Schedule:
         """Return the epoch and position of each of this rank's samples."""
         offset, count = self.share(span.size)
         epochs, positions = np.empty((2, span.steps * count), np.int64)
-        _fill_places(span.start + offset, span.size, count, self.length, epochs, positions)
+        offset, gap = (self.rank, self.world_size) if self.in_turn else (offset, 1)
+        _fill_places(span.start + offset, span.size, count, gap, self.length, epochs, positions)
         return epochs, positions
+
+    def next_start(self, position: int, endless: bool) -> int:
+        """Return where this rank enters the next epoch, if it takes positions in turn."""
+        return (position - self.length) % self.world_size if endless else self.rank
 
 
 @brief_kernel
 def _fill_places(
-    start: int, stride: int, count: int, length: int, epochs: Array, positions: Array
+    start: int, stride: int, count: int, gap: int, length: int, epochs: Array, positions: Array
 ) -> None:
     for i in range(len(epochs)):
-        epochs[i], positions[i] = divmod(start + i // count * stride + i % count, length)
+        epochs[i], positions[i] = divmod(start + i // count * stride + i % count * gap, length)

@@ -8,7 +8,6 @@ import numpy as np
 
 from prefetch.batch import PADDING_LABEL
 from prefetch.engine.job import Job, Samples
-from prefetch.engine.order import substitute
 from prefetch.engine.reader import settle_shape
 from prefetch.engine.resources import Resources
 from prefetch.images.decode import Decoder
@@ -41,7 +40,8 @@ class Transformer:
             job.slices_left -= 1
             last = not job.slices_left
         if last:
-            job.indices = [self._seal(job, step) for step in range(job.span.steps)]
+            for step in range(job.span.steps):
+                self._seal(job, step)
 
     def precache(self, records: range) -> None:
         """Add records to the caches. Bad ones are reported when a batch comes to them."""
@@ -63,12 +63,13 @@ class Transformer:
         self._shared.meters.add_slice(len(plans), decoded - started, transforming)
         return images.failures
 
-    def _seal(self, job: Job, step: int) -> Array:
-        """Close the gaps that bad records left, pad if asked to, and return the record numbers."""
+    def _seal(self, job: Job, step: int) -> None:
+        """Close the gaps that bad records left, and pad if asked to."""
         blob, first = job.blobs[step], step * job.rows
-        index, labels = np.empty(0, np.int64), blob.labels
+        index, labels, fields = np.empty(0, np.int64), blob.labels, {}
         if job.rows:
             index = job.samples.records[first : first + job.rows]
+            fields = {k: v[first : first + job.rows] for k, v in job.samples.fields.items()}
             if labels is not None and job.samples.labels is not None:
                 labels = job.samples.labels[first : first + job.rows]
         kept = None
@@ -77,18 +78,20 @@ class Transformer:
             size = blob.shape[0] if job.pad else len(kept)
             index = _padded(index[kept], size, -1)
             labels = None if labels is None else _padded(labels[kept], size, PADDING_LABEL)
+            fields = {name: _padded(values[kept], size, 0) for name, values in fields.items()}
         blob.labels = labels
         self._executor.seal(blob, kept)
         blob.shape = (len(index), *blob.shape[1:])
-        return index
+        job.indices.append(index)
+        job.fields.append(fields)
 
     def _handle_failure(self, job: Job, row: int, cause: str) -> None:
         reader, samples = self._shared.reader, job.samples
-        errors = job.failures[row] = [reader.error(int(samples.records[row]), cause)]
+        errors = job.failures[row] = [reader.source.record_error(int(samples.records[row]), cause)]
         epoch, position = samples.epochs[row : row + 1], samples.positions[row : row + 1]
         for attempt in range(MOST_SUBSTITUTES if self._shared.substitutes else 0):
-            record = substitute(reader.seed, epoch[0], position[0], attempt, len(reader.source))
-            other = reader.read(epoch, position, np.array([record]))
+            other = reader.read(epoch, position, reader.order.records(epoch, position, attempt))
+            record = int(other.records[0])
             settle_shape(other, range(1), job.shapes[row // job.rows])
             other.plans["target"] = samples.plans["target"][row]
             failures = self._fill(other, slice(0, 1), [job.blobs[row // job.rows]])
@@ -96,11 +99,17 @@ class Transformer:
                 samples.records[row] = record
                 if samples.labels is not None and other.labels is not None:
                     samples.labels[row] = other.labels[0]
+                for name, values in other.fields.items():
+                    samples.fields[name][row] = values[0]
                 return
-            errors.append(reader.error(record, failures[0]))
+            errors.append(reader.source.record_error(record, failures[0]))
         job.lost.add(row)
 
 
 def _padded(values: Array, size: int, filler: int) -> Array:
-    padding = np.full((size - len(values), *values.shape[1:]), filler, values.dtype)
+    padding = np.full(
+        (size - len(values), *values.shape[1:]),
+        None if values.dtype == object else filler,
+        values.dtype,
+    )
     return np.concatenate([values, padding])

@@ -15,19 +15,18 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Protocol, TypeVar
+from typing import Protocol
 
+from prefetch import background
 from prefetch.engine import gil
 from prefetch.engine.job import Job
 from prefetch.errors import PrefetchError
 
 Parse = Callable[[Job], list[slice]]
 Queue = SimpleQueue[tuple[Job, slice] | None]
-Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.25
 _JOIN_SECONDS = 5.0  # a thread stuck on a dead disk is left behind rather than waited for
@@ -170,9 +169,11 @@ class Workers:
             clock = gil.read_clock(self.consumer_waited())
             try:
                 self._bind_thread()
+                background.stop_when(lambda: self._stopping or job.cancelled)
                 work()
             except BaseException as error:  # handed to the consumer
                 job.error = job.error or error
+            background.stop_when(bool)  # or it would keep the job
             gil.report_work(clock, gil.read_clock(self.consumer_waited()))
         with self._lock:
             job.unfinished -= 1
@@ -188,27 +189,3 @@ def _join_all() -> None:
     """Keep kernels from running on while the interpreter frees their memory."""
     for workers in list(_running):
         workers.join()
-
-
-def in_parallel(
-    length: int, chunk: int, threads: int, make_work: Callable[[], Callable[[range], Result]]
-) -> Generator[Result, None, None]:
-    """Yield the result for each chunk of `range(length)`, in order. Each thread makes a worker."""
-    local = threading.local()
-
-    def run(start: int) -> Result:
-        if not hasattr(local, "work"):
-            local.work = make_work()
-        result: Result = local.work(range(start, min(length, start + chunk)))
-        return result
-
-    with ThreadPoolExecutor(threads, "prefetch-pass") as pool:
-        ahead = []
-        try:
-            for start in range(0, length, chunk):
-                ahead.append(pool.submit(run, start))
-                if len(ahead) > 2 * threads:
-                    yield ahead.pop(0).result()
-            yield from (future.result() for future in ahead)
-        finally:
-            pool.shutdown(cancel_futures=True)

@@ -70,6 +70,18 @@ class Images:
         """Return a table whose rows are all still to be filled."""
         return cls(np.zeros(count, IMAGE), list(owners))
 
+    @classmethod
+    def of_files(cls, data: Array, spans: Array) -> Images:
+        """Return a table of the image files at each (start, end) of `data`."""
+        images, (starts, ends) = cls.blank(len(spans), data), spans.T
+        rows = images.rows
+        rows["kind"], rows["address"], rows["size"] = (
+            Kind.ENCODED,
+            address_of(data) + starts,
+            ends - starts,
+        )
+        return images
+
     def part(self, rows: slice) -> Images:
         """Return a view of some rows, for one thread to work on."""
         failures = {

@@ -21,6 +21,7 @@ class Operation(IntEnum):
     CROP = 3
     RESIZED_CROP = 4
     RANDOM_RESIZE = 5
+    WINDOW = 6
 
 
 @inlined

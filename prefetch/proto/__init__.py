@@ -19,6 +19,7 @@ _CLASSES: dict[str, Any] = message_factory.GetMessages(
 )
 
 Datum = _CLASSES["prefetch.Datum"]
+Example = _CLASSES["prefetch.Example"]
 BlobProto = _CLASSES["prefetch.BlobProto"]
 NetState = _CLASSES["prefetch.NetState"]
 NetParameter = _CLASSES["prefetch.NetParameter"]

@@ -1,4 +1,4 @@
-"""Images to an LMDB of Datums, as Caffe's `convert_imageset` does."""
+"""Any source to an LMDB of Datums, as Caffe's `convert_imageset` writes them."""
 
 from __future__ import annotations
 
@@ -9,20 +9,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch import checks, machine, proto
-from prefetch.engine.order import shuffled_order
-from prefetch.engine.workers import in_parallel
+from prefetch import checks, proto
+from prefetch.background import in_parallel, progress_bar
+from prefetch.engine.reader import read_records
 from prefetch.errors import ConfigError, SourceError
 from prefetch.images.decode import Decoder
-from prefetch.images.probe import probe
-from prefetch.images.table import Images
+from prefetch.images.table import Images, Kind, Order
 from prefetch.native.jit import Array
-from prefetch.sources.listing import IMAGE_SUFFIXES, Entry, list_classes, read_list
-from prefetch.tools.common import PathLike, progress_bar
+from prefetch.order import permutation
+from prefetch.sources import Source, open_source
+from prefetch.sources.samples.decoding import IMAGE_SUFFIXES
+from prefetch.tools.common import PathLike, thread_count
 from prefetch.transform.spec import MAX_SIDE
 
 log = logging.getLogger("prefetch")
@@ -37,7 +38,7 @@ class Conversion(NamedTuple):
 
     written: int
     skipped: list[str]  # for each unreadable image, its name and the cause
-    classes: list[str]  # in label order, if the labels came from folders
+    classes: list[str]  # in label order, if the source names them
 
 
 class _Record(NamedTuple):
@@ -48,9 +49,9 @@ class _Record(NamedTuple):
 
 @dataclass(frozen=True)
 class _Settings:
-    root: str
-    entries: list[Entry]
-    channels: int
+    source: Source
+    order: Array
+    gray: bool
     size: tuple[int, int]
     encoded: bool
     encode_type: str
@@ -58,7 +59,7 @@ class _Settings:
 
 
 def convert(
-    root: PathLike,
+    root: Any,
     database: PathLike,
     list_file: PathLike | None = None,
     *,
@@ -73,8 +74,9 @@ def convert(
     apply_exif: bool = False,
     threads: int | None = None,
     progress: bool = False,
+    **source_options: Any,
 ) -> Conversion:
-    """Write the images that `list_file` names below `root`, or else those in its class folders.
+    """Write the images that `list_file` names below `root`, or else those of the source `root`.
 
     Unreadable images are logged and left out, as in Caffe. `database` must not exist, and appears
     only once it is complete.
@@ -86,38 +88,30 @@ def convert(
     encode_type = encode_type.lstrip(".")
     if encode_type and f".{encode_type.lower()}" not in IMAGE_SUFFIXES:
         raise ConfigError(f"encode_type {encode_type!r} is not one of {', '.join(IMAGE_SUFFIXES)}")
-    threads = (
-        machine.usable_cores()
-        if threads is None
-        else checks.whole_number("threads", threads, 1, 1024)
-    )
+    threads = thread_count(threads)
     target = Path(database)
     _refuse_existing(target)
-    classes, entries = ([], read_list(Path(list_file))) if list_file else list_classes(Path(root))
-    if shuffle:
-        positions = np.arange(len(entries))
-        order = shuffled_order(
-            checks.whole_number("seed", seed, 0), positions * 0, positions, len(entries)
+    if list_file:
+        root, source_options = list_file, {"format": "list", "root": root, **source_options}
+    source = open_source(root, **source_options)
+    count, labels = len(source), source.blank_labels() if len(source) else None
+    if not count:
+        raise SourceError(f"{source.name}: it holds no records")
+    if labels is not None and (labels.ndim > 1 or labels.dtype.kind == "f"):
+        raise ConfigError(
+            f"{source.name}: a Datum's label is one whole number, and these are {labels.dtype} of "
+            f"shape {labels.shape[1:]}: choose another with label=, or pass label=False"
         )
-        entries = [entries[i] for i in order.tolist()]
-    # Caffe glues the root to each name, so it may also be the start of a name.
-    prefix = os.fspath(root)
-    prefix += "/" if prefix and Path(prefix).is_dir() and not prefix.endswith("/") else ""
+    order = (
+        permutation(count, checks.whole_number("seed", seed, 0)) if shuffle else np.arange(count)
+    )
     settings = _Settings(
-        prefix,
-        entries,
-        1 if gray else 3,
-        (height, width),
-        encoded or bool(encode_type),
-        encode_type,
-        apply_exif,
+        source, order, gray, (height, width), encoded or bool(encode_type), encode_type, apply_exif
     )
     skipped: list[str] = []
-    with closing(
-        in_parallel(len(entries), _CHUNK, threads, lambda: _Converter(settings))
-    ) as chunks:
-        _write_new_database(target, _readable(chunks, len(entries), check_size, skipped, progress))
-    return Conversion(len(entries) - len(skipped), skipped, classes)
+    with closing(in_parallel(count, _CHUNK, threads, lambda: _Converter(settings))) as chunks:
+        _write_new_database(target, _readable(chunks, count, check_size, skipped, progress))
+    return Conversion(count - len(skipped), skipped, list(source.classes or ()))
 
 
 class _Converter:
@@ -127,62 +121,83 @@ class _Converter:
         self._settings, self._decoder = settings, Decoder()
 
     def __call__(self, numbers: range) -> list[_Record]:
-        return [self._record(number, self._settings.entries[number]) for number in numbers]
-
-    def _record(self, number: int, entry: Entry) -> _Record:
-        settings = self._settings
-        key, path = (
-            os.fsencode(f"{number:08d}_{entry.name}")[:_LONGEST_KEY],
-            settings.root + entry.name,
-        )
-        try:
-            contents = Path(path).read_bytes()
-            pixels = self._decoder.decode_file(contents, settings.channels, settings.apply_exif)
-            datum, shape = self._datum(contents, pixels, Path(path).suffix)
-        except OSError as error:
-            return _Record(key, b"", f"{path}: {error.strerror}")
-        except ValueError as error:
-            return _Record(key, b"", f"{path}: {error}")
-        value = proto.Datum(
-            **datum, label=entry.label, encoded=settings.encoded
-        ).SerializeToString()
-        return _Record(key, value, "x".join(map(str, shape)))
+        settings, records = self._settings, []
+        indices = settings.order[numbers.start : numbers.stop]
+        images, labels, _ = read_records(settings.source, indices, settings.apply_exif)
+        for row, (number, index) in enumerate(zip(numbers, indices.tolist(), strict=True)):
+            name = settings.source.key(index)
+            key = os.fsencode(f"{number:08d}_{name}")[:_LONGEST_KEY]
+            try:
+                if row in images.failures:
+                    raise ValueError(images.failures[row])
+                datum, shape = self._datum(images, row, Path(name).suffix)
+                label = {} if labels is None else {"label": int(labels[row])}
+                value = proto.Datum(**datum, **label, encoded=settings.encoded).SerializeToString()
+                records.append(_Record(key, value, "x".join(map(str, shape))))
+            except ValueError as error:
+                records.append(_Record(key, b"", f"{name}: {error}"))
+        return records
 
     def _datum(
-        self, contents: bytes, planes: Array, suffix: str
+        self, images: Images, row: int, suffix: str
     ) -> tuple[dict[str, object], tuple[int, ...]]:
         import cv2
 
-        settings, pixels = self._settings, planes.transpose(1, 2, 0)
+        settings, image = self._settings, images.rows[row]
+        contents = images.file(row).tobytes() if image["kind"] >= Kind.ENCODED else b""
+        if contents:
+            planes = self._decoder.decode_file(
+                contents, 1 if settings.gray else 3, settings.apply_exif
+            )
+        else:
+            planes = _as_caffe_has_them(images.pixels(row), Order(image["order"]), settings)
+        pixels = planes.transpose(1, 2, 0)
         if settings.size[0]:
             pixels = np.atleast_3d(cv2.resize(np.ascontiguousarray(pixels), settings.size[::-1]))
         height, width, channels = pixels.shape
+        shape = (channels, height, width)
+        if not settings.encoded:
+            planar = pixels.transpose(2, 0, 1).ravel()
+            values = (
+                {"data": planar.tobytes()}
+                if planar.itemsize == 1
+                else {"float_data": planar.tolist()}
+            )
+            return {"channels": channels, "height": height, "width": width, **values}, shape
+        if suffix.lower() not in IMAGE_SUFFIXES:
+            suffix = "jpg" if image["kind"] == Kind.JPEG else "png"
         own, wanted = (
             name.lower().lstrip(".").replace("jpeg", "jpg")
             for name in (suffix, settings.encode_type or suffix)
         )
-        datum: dict[str, object] = {"data": contents}
-        if not settings.encoded:
-            planar = pixels.transpose(2, 0, 1).tobytes()
-            datum = {"channels": channels, "height": height, "width": width, "data": planar}
-        elif settings.size[0] or own != wanted or (settings.apply_exif and _is_turned(contents)):
-            if f".{wanted}" not in IMAGE_SUFFIXES:
-                raise ValueError("its name does not say which format to store: set encode_type")
-            data = b""
+        if not contents or settings.size[0] or own != wanted or image["orientation"] > 1:
+            contents = b""
             with suppress(cv2.error):
                 done, encoded = cv2.imencode(f".{wanted}", np.ascontiguousarray(pixels))
-                data = encoded.tobytes() if done else b""
-            if not data:
-                raise ValueError(f"{channels}x{height}x{width} cannot be stored as {wanted}")
-            datum = {"data": data}
-        return datum, (channels, height, width)
+                contents = encoded.tobytes() if done and pixels.itemsize == 1 else b""
+            if not contents:
+                raise ValueError(
+                    f"{channels}x{height}x{width} {pixels.dtype} cannot be stored as {wanted}"
+                )
+        return {"data": contents}, shape
 
 
-def _is_turned(contents: bytes) -> bool:
-    images = Images.blank(1)
-    images.put_file(0, contents)
-    probe(images, apply_exif=True)
-    return bool(images.rows["orientation"][0] > 1)
+def _as_caffe_has_them(planes: Array, order: Order, settings: _Settings) -> Array:
+    """Return raw pixels in BGR if their order is known, or in grey."""
+    import cv2
+
+    if len(planes) != 3:
+        return planes
+    if order == Order.UNKNOWN and (settings.gray or settings.encoded):
+        raise ConfigError(
+            f"{settings.source.name}: say which order its colours have, with stored_order"
+        )
+    planes = planes[::-1] if order == Order.RGB else planes
+    if settings.gray:
+        return cv2.cvtColor(np.ascontiguousarray(planes.transpose(1, 2, 0)), cv2.COLOR_BGR2GRAY)[
+            None
+        ]
+    return planes
 
 
 def _readable(

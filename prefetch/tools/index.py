@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch import checks, machine
+from prefetch.background import in_parallel, progress_bar
 from prefetch.engine.reader import read_records
-from prefetch.engine.workers import in_parallel
 from prefetch.errors import RecordError, SourceError
 from prefetch.images.decode import whole_windows
 from prefetch.images.jpeg.decode import CAUSES, JpegDecoder
 from prefetch.images.jpeg.index import SeekIndex
-from prefetch.sources import Source
-from prefetch.tools.common import PathLike, opened, progress_bar
+from prefetch.sources import open_source
+from prefetch.tools.common import thread_count
 
 _CHUNK = 16
 
@@ -31,26 +30,20 @@ class IndexReport(NamedTuple):
     errors: list[RecordError]
 
 
-def build_index(
-    source: PathLike | Source, *, threads: int | None = None, progress: bool = False
-) -> IndexReport:
+def build_index(source: Any, *, threads: int | None = None, progress: bool = False) -> IndexReport:
     """Walk every JPEG that the dataset's index lacks, and add it."""
-    dataset = opened(source)
-    if not dataset.fingerprint:
+    dataset = open_source(source).as_drawn()[0]
+    if not dataset.seek_fingerprint:
         raise SourceError(f"{dataset.name} has no fingerprint to keep an index under")
-    index = SeekIndex(dataset.fingerprint, len(dataset))
-    threads = (
-        machine.usable_cores()
-        if threads is None
-        else checks.whole_number("threads", threads, 1, 1024)
-    )
+    index = SeekIndex(dataset.seek_fingerprint, len(dataset))
+    threads = thread_count(threads)
 
     def make_work() -> Callable[[range], tuple[int, list[int], dict[int, str]]]:
         decoder = JpegDecoder(index)
 
         def work(numbers: range) -> tuple[int, list[int], dict[int, str]]:
             records = np.arange(numbers.start, numbers.stop)
-            images, _ = read_records(dataset, records)
+            images = read_records(dataset, records).images
             jobs, _ = decoder.prepare(images, whole_windows(images, 1), records)
             verdicts = enumerate(jobs["verdict"].tolist())
             causes = {**images.failures, **{row: CAUSES[v] for row, v in verdicts if v in CAUSES}}
@@ -65,9 +58,7 @@ def build_index(
             if not index.writable:
                 raise SourceError(f"cannot write the index {index.path}")
             jpegs, jpeg_bytes = jpegs + len(sizes), jpeg_bytes + sum(sizes)
-            errors += [
-                RecordError(dataset.name, dataset.key(n), n, why) for n, why in causes.items()
-            ]
+            errors += [dataset.record_error(n, why) for n, why in causes.items()]
             bar.update(count)
     if not index.path.exists():
         return IndexReport(None, 0, jpegs, jpeg_bytes, errors)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.engine.order import shuffled_order
 from prefetch.engine.reader import read_records
+from prefetch.errors import SourceError
 from prefetch.images.table import Kind
-from prefetch.sources import Source
-from prefetch.tools.common import PathLike, opened
+from prefetch.native.jit import Array
+from prefetch.order import permutation
+from prefetch.sources import open_source
 
 _KINDS = {
     Kind.BROKEN: "unreadable",
@@ -22,12 +23,16 @@ _KINDS = {
 }
 
 
-def describe(source: PathLike | Source, sample: int = 1000) -> dict[str, Any]:
+def describe(source: Any, sample: int = 1000) -> dict[str, Any]:
     """Return the format and size, and the kinds, shapes and labels of `sample` records' headers."""
-    source = opened(source)
-    positions = np.arange(min(sample, len(source)))
-    records = np.sort(shuffled_order(0, positions * 0, positions, len(source)))
-    images, labels = read_records(source, records)
+    source = open_source(source).as_drawn()[0]
+    if not len(source):
+        raise SourceError(f"{source.name}: it holds no records")
+    bounds = source.shard_bounds()
+    near = int(bounds[bounds > 0][0]) if source.is_remote and bounds is not None else len(source)
+    records = np.sort(permutation(near, seed=0, count=sample))
+    images, labels, _ = read_records(source, records)
+    first = next(source.first_samples(8), None)
     sound = images.rows["kind"] != Kind.BROKEN
     shapes = images.rows[sound][["channels", "height", "width"]].tolist()
     return {
@@ -35,12 +40,21 @@ def describe(source: PathLike | Source, sample: int = 1000) -> dict[str, Any]:
         "format": source.format,
         "records": len(source),
         "first_key": source.key(0),
-        "last_key": source.key(len(source) - 1),
+        "last_key": source.key(near - 1),
+        "shards": [] if bounds is None else len(bounds) - 1,
+        "classes": list(source.classes or ()),
+        "fields": [name for name in first if name[:2] != "__"] if isinstance(first, dict) else [],
         "sampled": len(records),
         "kinds": dict(Counter(_KINDS[kind] for kind in images.rows["kind"].tolist()).most_common()),
         "shapes": dict(Counter("x".join(map(str, shape)) for shape in shapes).most_common()),
-        "labels": {} if labels is None else dict(sorted(Counter(labels[sound].tolist()).items())),
+        "labels": {} if labels is None else _tally(labels[sound]),
         "errors": [
             f"{source.key(records[row])}: {cause}" for row, cause in images.failures.items()
         ],
     }
+
+
+def _tally(labels: Array) -> dict[Any, int]:
+    if labels.ndim > 1 or labels.dtype.kind == "f":
+        return {f"{labels.dtype} of shape {labels.shape[1:]}": len(labels)}
+    return dict(sorted(Counter(labels.tolist()).items()))

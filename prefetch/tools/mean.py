@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from prefetch.background import progress_bar
 from prefetch.engine.reader import read_records
 from prefetch.errors import ConfigError, RecordError, SourceError
 from prefetch.images.table import Kind
 from prefetch.layer import DataLayer
 from prefetch.native.jit import Array, kernel
-from prefetch.sources import Source
-from prefetch.tools.common import PathLike, opened, progress_bar
+from prefetch.sources import open_source
+from prefetch.tools.common import PathLike
 from prefetch.transform.mean import read_mean, serialise_mean
 from prefetch.transform.spec import Transform
 
@@ -21,13 +23,15 @@ _BATCH_VALUES = 4 << 20
 
 
 def compute_mean(
-    source: PathLike | Source, transform: Transform | None = None, *, progress: bool = False
+    source: Any, transform: Transform | None = None, *, progress: bool = False
 ) -> Array:
     """Return the mean of all records as float32 (channels, height, width), in stored order.
 
     Records of different sizes need a `transform` that gives them one. Sums are in float64.
     """
-    source = opened(source)
+    source = open_source(source)
+    if not len(source):
+        raise SourceError(f"{source.name}: it holds no records")
     first = read_records(source, np.zeros(1, np.int64)).images.rows[0]
     values = max(1, int(first["channels"]) * int(first["height"]) * int(first["width"]))
     in_bytes = first["kind"] != Kind.FLOATS and not (transform and transform.normalises)

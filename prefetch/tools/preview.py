@@ -9,7 +9,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from prefetch import checks
+from prefetch.engine.reader import read_records
 from prefetch.errors import ConfigError, SourceError
+from prefetch.images.table import Order
 from prefetch.layer import DataLayer
 from prefetch.native.jit import Array
 from prefetch.tools.common import PathLike
@@ -20,12 +22,13 @@ _GAP, _CAPTION = 6, 16
 
 
 def preview(
-    layer: DataLayer, path: PathLike, count: int = 32, *, stored_order: str = "BGR"
+    layer: DataLayer, path: PathLike, count: int = 32, *, stored_order: str | None = None
 ) -> None:
     """Save the layer's next `count` samples, with their labels, as a PNG grid.
 
     Normalisation is undone; of a mean image, its average colour is added back. `stored_order` is
-    the order in which to show channels that the transform leaves as they are.
+    the order in which to show channels that the transform leaves as they are; by default the
+    source's own, or else BGR.
     """
     count = checks.whole_number("count", count, 1, 1024)
     if Path(path).suffix.lower() != ".png":
@@ -33,14 +36,19 @@ def preview(
     norm, order = Normalisation.of(layer.transform), layer.transform.channel_order or stored_order
     cells: list[tuple[Image.Image, str]] = []
     while len(cells) < count:
-        data, labels = layer.forward()
+        data, labels = batch = layer.forward()
         if not len(data):  # all its records were skipped
             continue
+        if data.ndim != 4:
+            raise ConfigError(f"samples of shape {data.shape[1:]} are not images")
+        if not order:
+            first = read_records(layer.source.as_drawn()[0], batch.index[:1]).images.rows[0]
+            order = "RGB" if first["order"] == Order.RGB else "BGR"
         if not isinstance(data, np.ndarray):  # on a GPU
             data, labels = data.get(), None if labels is None else labels.get()
         pixels = _levels(np.asarray(data, np.float32), layer.layout, norm)
         for row, sample in enumerate(pixels[: count - len(cells)]):
-            cells.append((_cell(sample, order), "" if labels is None else str(labels[row])))
+            cells.append((_cell(sample, order), "" if labels is None else str(labels[row])[:24]))
     width, height = (max(sizes) for sizes in zip(*(cell.size for cell, _ in cells), strict=True))
     columns = min(count, math.ceil(math.sqrt(2 * count)))
     step_x, step_y = width + _GAP, height + _CAPTION + _GAP

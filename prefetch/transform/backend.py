@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -25,6 +26,7 @@ class OutputFormat:
 
     dtype: str
     layout: str
+    sample_shape: tuple[int, ...] | None = None  # of records that are not images
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -38,6 +40,8 @@ class OutputFormat:
 
     def batch_shape(self, count: int, sample: Shape) -> tuple[int, ...]:
         """Return the shape of `count` samples."""
+        if self.sample_shape is not None and math.prod(self.sample_shape) == math.prod(sample):
+            return count, *self.sample_shape
         return (count, *sample) if self.layout == "NCHW" else (count, *sample[1:], sample[0])
 
 

@@ -55,7 +55,10 @@ _RULES = np.dtype(
         *((name, "f8", 2) for name in ("crop_area", "crop_ratio", "long_ratio")),
         *((name, "f8", 2) for name in ("stretch_y", "stretch_x")),
         *((name, "?") for name in ("random_crop", "random_box", "random_size", "mirror")),
-        *((name, "?") for name in ("allow_upscale", "decoder_scaling", "bytes_only")),
+        *(
+            (name, "?")
+            for name in ("allow_upscale", "decoder_scaling", "bytes_only", "halves_to_even")
+        ),
     ],
     align=True,
 )
@@ -144,6 +147,8 @@ def _rules_of(t: Transform, norm: Normalisation) -> dict[str, object]:
         "filter_up": filters[1],
         "decoder_scaling": t.decoder_scaling and filters[0] <= Filter.BICUBIC,
         "resize": t.resize or t.random_resized_crop,
+        "halves_to_even": bool(t.resize or t.resize_shorter or t.random_resized_crop)
+        and not t.round_crop_down,
         "random_box": t.random_resized_crop > 0,
         "random_size": t.resizes_at_random,
         "short_side": (t.img_rand_resize_lower, t.img_rand_resize_upper),
@@ -234,7 +239,7 @@ def _plan_crop(plan: Row, rules: Row, epoch: int, position: int) -> _Misfit:
     if rules.random_crop:
         key = sample_key(rules.seed, epoch, position, Operation.CROP)
         top, left = integer(key, 0, 0, spare_y), integer(key, 1, 0, spare_x)
-    elif rules.resize_shorter or rules.resize[0]:  # torchvision rounds halves to even
+    elif rules.halves_to_even:  # as torchvision rounds
         top, left = int(np.rint(spare_y / 2)), int(np.rint(spare_x / 2))
     else:
         top, left = spare_y // 2, spare_x // 2

@@ -70,6 +70,7 @@ class Transform:
     crop_size: int = 0
     crop_h: int = 0
     crop_w: int = 0
+    round_crop_down: bool = False
     mirror: bool = False
 
     # Normalising

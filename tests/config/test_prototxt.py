@@ -27,8 +27,8 @@ def write(tmp_path):
 # For each real file: how to ask, and then its batch size and crop, or what the error says.
 REAL_FILES = {
     "BVLC_caffe_caffenet": ({}, (256, 227)),
-    "BVLC_caffe_flickr_style": ({}, "ImageData are not supported"),
-    "BVLC_caffe_hdf5_nonlinear": ({}, "HDF5Data are not supported"),
+    "BVLC_caffe_flickr_style": ({}, (50, 227)),
+    "BVLC_caffe_hdf5_nonlinear": ({}, (10, 0)),
     "BVLC_caffe_lenet_consolidated_solver": ({"phase": "TEST"}, (100, 0)),
     "BVLC_caffe_linreg": ({}, "DummyData are not supported"),
     "BVLC_caffe_mnist_autoencoder": ({"phase": "TEST", "stages": ["test-on-test"]}, (100, 0)),
@@ -41,20 +41,20 @@ REAL_FILES = {
     "BVLC_caffe_v0_alexnet": ({}, (256, 227)),
     "BVLC_caffe_v1_cifar10_full": ({}, (100, 0)),
     "BVLC_caffe_v1_cifar10_old_transform": ({}, (100, 0)),
-    "BVLC_caffe_v1_imagenet_val": ({}, "ImageData are not supported"),
+    "BVLC_caffe_v1_imagenet_val": ({}, (50, 227)),
     "NVIDIA_DIGITS_lenet": ({"stages": "val"}, (32, 0)),
     "NVIDIA_caffe_alexnet_augment": ({}, (1024, 227)),
     "NVIDIA_caffe_cifar10_nv": ({"phase": "TEST"}, (512, 28)),
     "NVIDIA_caffe_detectnet": ({"name": "train_label"}, (10, 0)),
     "NVIDIA_caffe_resnet50_fp16": ({}, (1024, 224)),
-    "NVIDIA_caffe_trt": ({"phase": "TEST"}, "ImageData are not supported"),
+    "NVIDIA_caffe_trt": ({"phase": "TEST"}, (1, 224)),
     "chuanqi305_MobileNet-SSD_train": ({}, "AnnotatedData are not supported"),
     "forresti_SqueezeNet_v1_0": ({"phase": "TEST"}, (25, 227)),
     "intel_caffe_resnet50_aspect": ({}, ":18: random_aspect_ratio_param .*not supported"),
     "intel_caffe_vgg16_crlf": ({}, (64, 224)),
     "tidsp_caffe-jacinto-models_cifar10": ({}, (64, 32)),
     "yahoo_CaffeOnSpark_cosdata": ({}, "CoSData are not supported"),
-    "yahoo_CaffeOnSpark_memorydata": ({}, "MemoryData are not supported"),
+    "yahoo_CaffeOnSpark_memorydata": ({}, "source is unknown or not supported"),
 }
 
 

@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 
 from prefetch import DataLayer, RecordError, Transform, proto
 from prefetch.sources import Order
-from prefetch.sources.datum import parse_datums
+from prefetch.sources.formats.datum import parse_datums
 from tests.support import dims, field, raw_datum, save_image, stream, varint, write_lmdb
 
 PLANES = np.arange(24, dtype=np.uint8).reshape(3, 2, 4)
@@ -23,7 +23,7 @@ def test_fields_in_any_order_among_unknown_ones():
     fields = [field(1, 3), field(2, 2), field(3, 4), field(4, PLANES.tobytes()), field(5, -7)]
     unknown = field(8, 99) + field(300, b"xyz") + b"\x4d1234" + b"\x5112345678"
     for order in itertools.permutations(fields):
-        images, labels = parse(unknown.join(order))
+        images, labels, _ = parse(unknown.join(order))
         assert np.array_equal(images.pixels(0), PLANES)
         assert labels.tolist() == [-7]
 
@@ -83,7 +83,7 @@ def test_mutated_records_are_read_as_protobuf_reads_them_or_refused():
     for attempt in range(3000):
         record = bytearray(raw_datum(FLOATS[:1] if attempt % 2 else PLANES, 300))
         record[rng.integers(1, len(record))] = rng.integers(256)
-        images, labels = parse(bytes(record))
+        images, labels, _ = parse(bytes(record))
         try:
             datum = proto.Datum.FromString(bytes(record))
         except DecodeError:

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from prefetch import ConfigError, DataLayer, PrefetchError, SourceError, derived, open_source
-from prefetch.sources.btree import BTree
+from prefetch.sources.formats.lmdb import BTree
 from tests.support import raw_datum, raw_lmdb, stream, write_lmdb
 
 
 def contents(path):
     tree = BTree(path / "data.mdb", "test")
-    spans = tree.spans(np.arange(len(tree)))
+    spans = tree.values(np.arange(len(tree)))[0].spans
     return [(tree.key(i), tree.data[start:end].tobytes()) for i, (start, end) in enumerate(spans)]
 
 
@@ -100,8 +100,8 @@ def test_other_things_are_named(tmp_path):
     for name, message in [
         ("missing", "no such file"),
         ("level", "LevelDB"),
-        ("text", "not an LMDB"),
-        (".", "no data.mdb"),
+        ("text", "not a known format"),
+        (".", "holds lmdb .empty. and leveldb"),
         ("empty", "no records"),
         ("words", "not a Datum"),
     ]:

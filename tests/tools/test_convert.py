@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from prefetch import ConfigError, DataLayer, SourceError, Transform, open_source, tools
-from prefetch.sources.listing import read_list
+from prefetch.sources.formats.listing import read_list
 from tests.support import photo, pillow, raw_lmdb, save_image, stream
 
 NAMES = ["cat/a 1.png", "cat/b.JPEG", "cat/deeper/é.png", "dog/c.png"]
@@ -36,7 +36,7 @@ def test_a_folder_of_classes(root, tmp_path, flags):
 
 def test_encoded_files_are_stored_untouched(root, tmp_path):
     tools.convert(root, tmp_path / "db", encode_type="jpg", apply_exif=True)
-    images, _ = open_source(tmp_path / "db").read(np.arange(2))
+    images, _, _ = open_source(tmp_path / "db").read(np.arange(2))
     assert images.file(0)[:2].tobytes() == b"\xff\xd8"
     assert images.file(1).tobytes() == (root / NAMES[1]).read_bytes()
 
@@ -71,7 +71,7 @@ def test_a_failed_conversion_leaves_nothing_and_an_existing_name_is_kept(root, t
     with pytest.raises(SourceError, match=r"dog/z.png is 3x5x5, but the first image is 3x30x40"):
         tools.convert(root, tmp_path / "db", check_size=True)
     (listing := root / "list").write_text("gone.png 1")
-    with pytest.raises(SourceError, match="none of the 1 images"):
+    with pytest.raises(SourceError, match="are not there"):
         tools.convert(root, tmp_path / "db", listing)
     assert list(tmp_path.iterdir()) == [root]
     with pytest.raises(SourceError, match="already exists"):
@@ -89,7 +89,8 @@ def test_a_format_that_cannot_hold_the_images_is_refused(root, tmp_path):
 def test_list_files_as_people_save_them(tmp_path):
     path = tmp_path / "list"
     path.write_bytes("\ufeffa b.jpg 1\r\n\r\né.jpg\t-2 \r\n  c 3.jpg   4".encode())
-    assert read_list(path) == [("a b.jpg", 1), ("é.jpg", -2), ("c 3.jpg", 4)]
+    names, labels, _ = read_list(path)
+    assert (names, labels.tolist()) == (["a b.jpg", "é.jpg", "c 3.jpg"], [1, -2, 4])
     for line in ("b.jpg", "b.jpg cat", "b.jpg 1.5", "b.jpg 9999999999"):
         path.write_text(f"a.jpg 1\n\n{line}\n")
         with pytest.raises(SourceError, match="list:3: "):

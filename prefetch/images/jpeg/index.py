@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from prefetch import derived
+from prefetch import derived, limits
 from prefetch.native.checksum import checksum
 from prefetch.native.jit import Array, Row, helper, inlined, kernel, start_of, view
 
@@ -80,7 +80,7 @@ class SeekIndex:
             log.debug("%s: %s", self.path, error)
 
     def _make_room(self, size: int) -> None:
-        self._room = max(size, min(_ROOM_STEP, derived.capacity() // 64))
+        self._room = max(size, min(_ROOM_STEP, limits.CACHE_BYTES.value // 64))
         slots = 0 if self.path.exists() else self._slot_bytes
         if not derived.make_room(self._room + slots, self.path):
             raise OSError("the disk or the cache folder (PREFETCH_CACHE_BYTES) is full")

@@ -3,11 +3,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from prefetch.engine.order import shuffled_order
+from prefetch import order
 
 
 def permutation(length, seed=0, epoch=0):
-    return shuffled_order(seed, np.full(length, epoch), np.arange(length), length)
+    return order.permutation(length, seed, epoch)
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 255, 256, 257, 1000, 65537])

@@ -19,6 +19,7 @@ from prefetch import derived
 from prefetch.errors import SourceError
 from prefetch.native.jit import Array, inlined, kernel, signed
 from prefetch.native.simd import read
+from prefetch.sources.storage.files import Fetched
 
 _MAGIC = 0xBEEFC0DE
 _PAGE_HEADER_OF_FORMAT = {1: 16, 3: 24}  # written by LMDB 0.9 and 1.0
@@ -48,6 +49,8 @@ class _Meta(NamedTuple):
 class BTree:
     """The main table of one LMDB file, as of the moment it was opened."""
 
+    format = "LMDB"
+
     def __init__(self, path: Path, name: str) -> None:
         self._name = name
         with path.open("rb") as file:
@@ -70,6 +73,12 @@ class BTree:
         else:
             self._nodes = derived.remembered(self.fingerprint, lambda: self._walk(meta))
 
+    @staticmethod
+    def recognises(start: bytes) -> bool:
+        """Look for the magic number, after a page header of either size."""
+        magic = struct.pack("<I", _MAGIC)
+        return any(start[at : at + 4] == magic for at in _PAGE_HEADER_OF_FORMAT.values())
+
     def __len__(self) -> int:
         return len(self._nodes)
 
@@ -79,15 +88,15 @@ class BTree:
         start = int(self._nodes[index]) + _NODE_HEADER
         return self._map[start : start + int.from_bytes(self._map[start - 2 : start], "little")]
 
-    def spans(self, indices: Array) -> Array:
-        """Return where each value starts and ends in `data`; -1 for one outside the file."""
+    def values(self, indices: Array) -> tuple[Fetched, dict[int, str]]:
+        """Return where each value starts and ends in the map; -1 for one outside the file."""
         self._check_size()
         spans = np.empty((len(indices), 2), np.int64)
         if not _find_values(
             self.data, self._nodes, indices, self._page_size, self._page_header, spans
         ):
             raise IndexError(f"{self._name}: record numbers must lie in 0..{len(self) - 1}")
-        return spans
+        return Fetched(self.data, spans), {}
 
     def _newest_meta(self) -> tuple[int, _Meta]:
         for version, header in _PAGE_HEADER_OF_FORMAT.items():

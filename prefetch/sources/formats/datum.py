@@ -10,8 +10,8 @@ from prefetch import proto
 from prefetch.images.table import Images, Kind, Order
 from prefetch.native.jit import Array, Row, helper, inlined, kernel, start_of
 from prefetch.native.simd import hint_read
-from prefetch.sources.base import Records
-from prefetch.sources.wire import BYTES, FIXED32, MALFORMED, next_field, varint
+from prefetch.sources.formats.wire import BYTES, FIXED32, MALFORMED, next_field, varint
+from prefetch.sources.records import Records
 
 # Tags of Datum, then of TensorProtos and TensorProto.
 _CHANNELS, _HEIGHT, _WIDTH, _LABEL, _ENCODED = 1 << 3, 2 << 3, 3 << 3, 5 << 3, 7 << 3

@@ -1,0 +1,133 @@
+"""Time each storage format beside LMDB, and beside webdataset and tf.data on the same files.
+
+    python benchmarks/formats.py DATA PEERS [--only train small indexing] [--rounds 5]
+
+The files are written once, into DATA/formats. PEERS is as for compare.py; its `pytorch` environment
+needs webdataset.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from compare import HERE, rate
+from product import WORKLOADS, images_per_second, warm_up
+
+from prefetch import DataLayer, open_source
+
+sys.path.insert(0, str(HERE.parent))
+from tests.sources import writers
+
+MILLION = 1_000_000
+
+
+def datasets(data, workload):
+    """Return each format's source, writing them if that has not been done."""
+    root = data / "formats" / workload
+    if not (root / "sources.json").exists():
+        root.mkdir(parents=True)
+        if workload == "train":
+            paths = sorted((data / "folder").glob("*/*.jpg"))
+            files, labels = [p.read_bytes() for p in paths], [int(p.parent.name[5:]) for p in paths]
+            sources = writers.encoded_sources(root, files, labels)
+        else:
+            pixels = np.load(data / "small.npy")
+            sources = writers.raw_sources(root, pixels, np.arange(len(pixels)) % 10)
+        paths = {name: str(path) for name, path in sources.items() if isinstance(path, str | Path)}
+        (root / "sources.json").write_text(json.dumps(paths))
+    sources = json.loads((root / "sources.json").read_text())
+    if workload == "small":
+        sources["arrays"] = np.load(root / "x.npy"), np.load(root / "y.npy")
+    return sources
+
+
+def throughput(args, workload):
+    sources, rates = datasets(args.data, workload), defaultdict(list)
+    _, batch_size, transform, _ = WORKLOADS[workload]
+    peers = {"tar": ("pytorch", "webdataset"), "tfrecord": ("tfdata", "tf.data")}
+    for round_ in range(args.rounds):
+        for name, source in sources.items():
+            for ours in ("lmdb", name) if name != "lmdb" else ():  # next to each other in time
+                with DataLayer(
+                    sources[ours], batch_size, transform, threads=2, stored_order="RGB"
+                ) as layer:
+                    if not round_ and (ours == name or not rates):
+                        warm_up(layer)
+                    images_per_second(layer, 0.3)
+                    rates[name, ours].append(images_per_second(layer, args.seconds))
+            if workload == "small" and name in peers:
+                python = args.peers / peers[name][0] / "bin/python"
+                rates[name, "peer"].append(rate(python, HERE / "format_peers.py", name, source))
+    print(f"\n| `{workload}` from | Images/s | Against LMDB | Against a peer |\n|---|---|---|---|")
+    for name in (name for name in sources if name != "lmdb"):
+        ours = rates[name, name]
+        lmdb, peer = (np.divide(ours, rates[name, other] or np.nan) for other in ("lmdb", "peer"))
+        versus = f"{np.median(peer):.1f}x {peers[name][1]}" if rates[name, "peer"] else ""
+        print(f"| {name} | {statistics.median(ours):,.0f} | {np.median(lmdb):.2f} | {versus} |")
+
+
+def indexing(args):
+    root, image = args.data / "formats/million", bytes(100)
+    if not root.exists():
+        record = writers.tfrecord([writers.example({"image": image, "label": 1})])
+        writers.write(root / "tfrecord", record * MILLION)
+        writers.write(root / "tfrecord gzip", gzip.compress(record * MILLION, 1))
+        writers.write(root / "recordio", writers.ir_record(image, 1) * MILLION)
+        writers.write(root / "mindrecord", writers.mindrecord([image] * MILLION, [1] * MILLION))
+        run = writers.shard([image] * 100, [1] * 100)
+        for number in range(MILLION // 100):
+            writers.write(root / f"tar, 10,000 shards/{number:05d}.tar", run)
+        datum = writers.encoded_datum(image, 1)
+        writers.write_leveldb(root / "leveldb", [datum] * MILLION)
+        names = [f"n{n // 1000:08d}/n{n // 1000:08d}_{n % 1000}.JPEG" for n in range(MILLION)]
+        for name in names:
+            writers.write(root / "folder" / name, b"")
+        writers.write(root / "list", "".join(f"folder/{name} 1\n" for name in names).encode())
+    print(
+        "\n| A million records in | First open, s | Later, s | Bytes per record |\n|---|---|---|---|"
+    )
+    for path in sorted(root.iterdir()):
+        seconds = []
+        for _ in range(2):
+            start = time.perf_counter()
+            assert len(open_source(path)) == MILLION
+            seconds.append(time.perf_counter() - start)
+        tracemalloc.start()
+        source = open_source(path)
+        held = tracemalloc.get_traced_memory()[0] + mapped_tables()
+        tracemalloc.stop()
+        del source
+        print(f"| {path.name} | {seconds[0]:.2f} | {seconds[1]:.2f} | {held / MILLION:.0f} |")
+
+
+def mapped_tables():
+    lines = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    spans = (line[0].split("-") for line in lines if line[-1].endswith(".table"))
+    return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("--only", nargs="+", default=["train", "small", "indexing"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.5)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["PREFETCH_CACHE_DIR"] = empty
+        for part in args.only:
+            indexing(args) if part == "indexing" else throughput(args, part)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Records as plain Python values: decoding, reshaping and streaming them."""

@@ -1,0 +1,1 @@
+"""Sources made of other sources. They copy no record, and keep random access."""

@@ -1,0 +1,277 @@
+"""Views of several sources: one after another, or side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from prefetch import derived
+from prefetch.errors import ConfigError
+from prefetch.images.table import Kind
+from prefetch.native.jit import Array
+from prefetch.order import Sampling
+from prefetch.sources.base import Source
+from prefetch.sources.records import Records, merged
+from prefetch.sources.samples.fields import Form
+from prefetch.sources.views.view import INHERITED, InPlace
+
+_UNSHARDED_RUN = 1000
+
+
+def concat(*sources: Any) -> Source:
+    """Return the records of several sources, or of what `open_source` takes, one after another."""
+    return Concatenated(opened_all(sources))
+
+
+def opened_all(sources: Iterable[Any]) -> list[Source]:
+    """Open each of several sources. A lone list stands for its items."""
+    from prefetch.sources.detect import open_source  # which itself concatenates
+
+    given = list(sources)
+    items = given[0] if len(given) == 1 and isinstance(given[0], list) else given
+    if not items:
+        raise ConfigError("there are no sources to combine")
+    return [open_source(item) for item in items]
+
+
+def shard_bounds_of(source: Source) -> Array:
+    """Return a source's shards. If it has none, runs of neighbouring records stand in for them."""
+    bounds = source.shard_bounds()
+    return np.r_[0 : len(source) : _UNSHARDED_RUN, len(source)] if bounds is None else bounds
+
+
+class Concatenated(Source):
+    """Several sources end to end."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self._sources = sources
+        self.starts = np.cumsum([0, *map(len, sources)])
+        for name in INHERITED:
+            setattr(self, name, getattr(sources[0], name))
+        self.name = " + ".join(source.name for source in sources[:3]) + " + ..." * (
+            len(sources) > 3
+        )
+        self.is_remote = any(source.is_remote for source in sources)
+        self.fingerprint = _joined(source.fingerprint for source in sources)
+        blanks = [source.blank_labels() for source in sources]
+        forms = [None if blank is None else blank.shape for blank in blanks]
+        named = [source for source in sources if source.classes]
+        for source, form in zip(sources, forms, strict=True):
+            for what, differ in (
+                ("the shape of labels, or in having any", form != forms[0]),
+                ("fields", {*source.field_names} != {*self.field_names}),
+                ("the shape of samples", source.sample_shape != self.sample_shape),
+                (
+                    "classes, so labels would clash: open them with the same classes=",
+                    source.classes and list(source.classes) != list(named[0].classes or ()),
+                ),
+            ):
+                if differ:
+                    raise ConfigError(f"{sources[0].name} and {source.name} differ in {what}")
+        found = [blank for blank in blanks if blank is not None]
+        self._blank = np.concatenate(found) if found else None
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def read(self, indices: Array) -> Records:
+        """Read from each source the records that are its own."""
+        reads = ((rows, source.read(own)) for source, rows, own in self._grouped(indices))
+        return merged(len(indices), ((rows, self._typed(records)) for rows, records in reads))
+
+    def key(self, index: int) -> str:
+        """Return the record's key in its own source."""
+        source, own = self._find(index)
+        return source.key(own)
+
+    def read_sample(self, index: int) -> Any:
+        """Return the record as its own source does."""
+        source, own = self._find(index)
+        return source.read_sample(own)
+
+    def read_metadata(self, indices: Array) -> list[Any]:
+        """Return each record's as its own source does."""
+        found: dict[int, Any] = {}
+        for source, rows, own in self._grouped(indices):
+            found.update(zip(rows.tolist(), source.read_metadata(own), strict=True))
+        return [found[row] for row in range(len(indices))]
+
+    def read_labels(self, indices: Array | None = None) -> Array | None:
+        """Return each record's as its own source does."""
+        if self._blank is None:
+            return None
+        numbers = np.arange(len(self)) if indices is None else indices
+        labels = np.zeros_like(self._blank, shape=(len(numbers), *self._blank.shape[1:]))
+        for source, rows, own in self._grouped(numbers):
+            labels[rows] = source.read_labels(own)
+        return labels
+
+    def blank_labels(self) -> Array | None:
+        """Return no labels, in a type that holds those of every source."""
+        return self._blank
+
+    def first_samples(self, count: int) -> Iterator[Any]:
+        """Yield the first source's."""
+        return self._sources[0].first_samples(count)
+
+    def shard_bounds(self) -> Array:
+        """Return the shards of all sources."""
+        pairs = zip(self._sources, self.starts, strict=False)
+        return np.unique(np.concatenate([shard_bounds_of(source) + at for source, at in pairs]))
+
+    def hold_shards(self, now: Array, then: Array) -> object:
+        """Have each source hold its own."""
+        pairs = zip(self._sources, self.starts, self.starts[1:], strict=False)
+        return [
+            source.hold_shards(
+                *(each[(each >= start) & (each < end)] - start for each in (now, then))
+            )
+            for source, start, end in pairs
+        ]
+
+    def identity(self) -> object:
+        """Return those of all sources."""
+        return [source.identity() for source in self._sources if len(source)]
+
+    @property
+    def seek_fingerprint(self) -> str | None:
+        """Follows those of all sources."""
+        return _joined(source.seek_fingerprint for source in self._sources)
+
+    def _find(self, index: int) -> tuple[Source, int]:
+        source, _, own = next(self._grouped(np.array([index])))
+        return source, int(own[0])
+
+    def _grouped(self, indices: Array) -> Iterator[tuple[Source, Array, Array]]:
+        owners = np.searchsorted(self.starts, indices, "right") - 1
+        for owner in np.unique(owners).tolist():
+            rows = np.flatnonzero(owners == owner)
+            yield self._sources[owner], rows, indices[rows] - self.starts[owner]
+
+    def _typed(self, records: Records) -> Records:
+        if self._blank is None or records.labels is None:
+            return records
+        return records._replace(labels=np.asarray(records.labels, self._blank.dtype))
+
+
+def _joined(fingerprints: Iterable[str | None]) -> str | None:
+    known = list(fingerprints)
+    return derived.fingerprint(known) if all(known) else None
+
+
+class Zipped(InPlace):
+    """One source's images, with a label or further fields from others that are read in step."""
+
+    def __init__(self, inner: Source, others: Mapping[str, Any]) -> None:
+        super().__init__(inner)
+        self.fingerprint = inner.fingerprint
+        self._others = {name: _column_source(other) for name, other in others.items()}
+        for name, other in self._others.items():
+            if len(other) != len(inner):
+                raise ConfigError(
+                    f"{inner.name} has {len(inner):,} records, and its {name} has {len(other):,}"
+                )
+        self._forms = {name: _form_of(other, name) for name, other in self._others.items()}
+        self.field_names = (*inner.field_names, *(name for name in others if name != "label"))
+        if "label" in others:
+            self.classes, self.label_field = None, "label"
+
+    def read(self, indices: Array) -> Records:
+        """Read the same records of every source."""
+        images, labels, fields = self.inner.read(indices)
+        columns = {}
+        for name in self._others:
+            columns[name], failures = self._column(name, indices)
+            for row, cause in failures.items():
+                images.fail(row, cause)
+        labels = columns.pop("label", labels)
+        return Records(images, labels, {**fields, **columns})
+
+    def read_sample(self, index: int) -> Any:
+        """Return the inner sample, with the other values added."""
+        return self._extended([self.inner.read_sample(index)], np.array([index]))[0]
+
+    def read_metadata(self, indices: Array) -> list[Any]:
+        """Return the inner metadata, with the other values added."""
+        return self._extended(self.inner.read_metadata(indices), indices)
+
+    def read_labels(self, indices: Array | None = None) -> Array | None:
+        """Return the labels, from whichever source has them."""
+        if "label" not in self._others:
+            return self.inner.read_labels(indices)
+        return self._sound_column("label", np.arange(len(self)) if indices is None else indices)
+
+    def blank_labels(self) -> Array | None:
+        """Return no labels, in their form."""
+        form = self._forms.get("label")
+        return form.column(0) if form else self.inner.blank_labels()
+
+    def first_samples(self, count: int) -> Iterator[Any]:
+        """Yield whole samples."""
+        return Source.first_samples(self, count)
+
+    def as_drawn(self) -> tuple[Source, Sampling]:
+        """Stay above any resampling, as the other sources match its result."""
+        return Source.as_drawn(self)
+
+    def _extended(self, samples: list[Any], indices: Array) -> list[Any]:
+        columns = {name: self._sound_column(name, indices) for name in self._others}
+        added = [{name: each[row] for name, each in columns.items()} for row in range(len(indices))]
+        return [
+            {**sample, **more} if isinstance(sample, Mapping) else (*sample, *more.values())
+            for sample, more in zip(samples, added, strict=True)
+        ]
+
+    def _sound_column(self, name: str, indices: Array) -> Array:
+        column, failures = self._column(name, indices)
+        for row, cause in failures.items():
+            raise self.record_error(int(indices[row]), cause)
+        return column
+
+    def _column(self, name: str, indices: Array) -> tuple[Array, dict[int, str]]:
+        other, form, failures = self._others[name], self._forms[name], {}
+        if isinstance(other, np.ndarray):
+            return other[indices].astype(form.dtype, copy=False), {}
+        column, images = form.column(len(indices)), other.read(indices).images
+        for row in range(len(indices)):
+            try:
+                if row in images.failures:
+                    raise ValueError(f"its {name} in {other.name}: {images.failures[row]}")
+                if form.dtype == object:
+                    column[row] = images.file(row).tobytes()
+                else:
+                    column[row] = form.fitted(images.pixels(row).squeeze(), name)
+            except ValueError as error:
+                failures[row] = str(error)
+        return column, failures
+
+
+def _column_source(other: Any) -> Source | Array:
+    if isinstance(other, Source | str) or hasattr(other, "__fspath__"):
+        return opened_all([other])[0]
+    try:
+        values = np.asarray(other)
+    except ValueError:  # of uneven lengths
+        return np.fromiter(other, object, len(other))
+    return values if values.dtype.kind in "buif" else values.astype(object)
+
+
+def _form_of(other: Source | Array, name: str) -> Form:
+    if isinstance(other, np.ndarray):
+        form = Form(other.dtype, other.shape[1:])
+    else:
+        images = other.read(np.zeros(1, np.int64)).images
+        if images.failures:
+            raise other.record_error(0, images.failures[0])
+        is_file = images.rows["kind"][0] >= Kind.ENCODED
+        first = np.array(None) if is_file else images.pixels(0).squeeze()
+        form = Form(first.dtype, first.shape)
+    if name == "label" and form.dtype == object:
+        raise ConfigError("labels must be numbers of one shape: give these another name in zip()")
+    return (
+        form._replace(dtype=np.dtype(np.int64))
+        if name == "label" and form.dtype.kind != "f"
+        else form
+    )
