@@ -93,7 +93,9 @@ def indexing(args):
             writers.write(root / "folder" / name, b"")
         writers.write(root / "list", "".join(f"folder/{name} 1\n" for name in names).encode())
     print(
-        "\n| A million records in | First open, s | Later, s | Bytes per record |\n|---|---|---|---|"
+        "\n| A million records in | First open, s | Later, s | Bytes per record |\n"
+        + "|---" * 4
+        + "|"
     )
     for path in sorted(root.iterdir()):
         seconds = []

@@ -13,16 +13,24 @@ from prefetch import checks, derived
 from prefetch.batch import Batch
 from prefetch.config import read_prototxt
 from prefetch.config.layer_types import for_another_source, with_source_opened
-from prefetch.config.ranks import find_ranks
+from prefetch.config.prototxt import refuse_if_paired
+from prefetch.config.ranks import find_ranks, ranks_of_torch
 from prefetch.config.spec import LayerSpec
 from prefetch.engine.pipeline import Pipeline
 from prefetch.engine.schedule import Schedule
 from prefetch.errors import ConfigError, PrefetchError, RecordError
 from prefetch.sources import Source
 from prefetch.sources.options import Options
-from prefetch.transform.spec import Transform
+from prefetch.transform.pool import Slot
+from prefetch.transform.spec import MAX_SIDE, Transform
 
 _STATE_VERSION = 1
+_IN_PLACE_OF = {
+    "num_workers": "threads, which is best left to size itself",
+    "drop_last": "last_batch",
+    "sampler": "shard, or one of the source's views such as resample",
+    "collate_fn": "Transform(mixup_alpha=...), or fields",
+}
 
 
 class DataLayer:
@@ -33,11 +41,13 @@ class DataLayer:
     `open_source`.
     """
 
+    _allocate: Callable[[int], Slot] | None = None  # a framework's own memory, for host blobs
+
     def __init__(
         self,
         source: Any,
         batch_size: int,
-        transform: Transform | None = None,
+        transform: Transform | Sequence[Transform] | None = None,
         *,
         phase: str | None = None,
         shuffle: bool | None = None,
@@ -69,11 +79,13 @@ class DataLayer:
         )
         self._epoch = self._position = 0
         self._restored = False
-        self._iteration = object()  # the token of the one iterator that may still advance
-        pipeline = Pipeline(spec, self._schedule)
+        self._pass = _Pass()  # of the one iterator that may still advance
+        pipeline = Pipeline(spec, self._schedule, self._allocate)
         self._pipeline: Pipeline | None = pipeline
         self._finaliser = weakref.finalize(self, pipeline.workers.stop)
-        self._shape, self._last_stats = pipeline.shape, pipeline.stats()
+        self._shapes, self._last_stats = pipeline.shapes(0), pipeline.stats()
+        self._size: int | None = None
+        self._ranks_were_given = world_size is not None
         pipeline.look_ahead(0, endless=False)
 
     @classmethod
@@ -82,7 +94,7 @@ class DataLayer:
         path: str | os.PathLike[str],
         phase: str = "TRAIN",
         *,
-        name: str | None = None,
+        name: str | Sequence[str] | None = None,
         stages: str | Sequence[str] = (),
         level: int = 0,
         batch_scope: str | None = None,
@@ -90,29 +102,50 @@ class DataLayer:
     ) -> DataLayer:
         """Open the data layer of a Caffe net or solver file, or a file with only that layer.
 
-        `name`, `stages` and `level` choose among several. `overrides` replace the file's settings:
+        `name`, `stages` and `level` choose among several. Further names are layers that are read in
+        step with the first, for its label and fields. `overrides` replace the file's settings:
         any argument of `DataLayer`, any field of `Transform`, or any option of `open_source`.
         """
-        settings = read_prototxt(path, phase, name=name, stages=stages, level=level)
+        first, *paired = checks.several(name) or (None,)
+        settings = read_prototxt(path, phase, name=first, stages=stages, level=level)
         fields = {field.name for field in dataclasses.fields(Transform)}
         _refuse_unknown(overrides, fields)
         if "source" in overrides:
             settings = for_another_source(settings, overrides["source"])
         settings.update({key: value for key, value in overrides.items() if key not in fields})
         if changes := {key: value for key, value in overrides.items() if key in fields}:
-            settings["transform"] = dataclasses.replace(settings["transform"], **changes)
+            changed = [
+                dataclasses.replace(t, **changes) for t in checks.several(settings["transform"])
+            ]
+            settings["transform"] = changed
         for required in ("source", "batch_size"):
             if required not in settings:
                 raise ConfigError(f"{path}: the data layer has no {required}: pass {required}=")
         scope = settings.pop("batch_scope", None)
         if batch_scope or "batch_size" not in overrides:
             settings["batch_size"] = _batch_of_one_rank(path, settings, batch_scope or scope)
-        return cls(**with_source_opened(settings))
+        if not paired and settings.get("on_error", "raise") != "raise" and not settings["labels"]:
+            refuse_if_paired(path, phase, stages, level)
+        others = {
+            each: read_prototxt(path, phase, name=each, stages=stages, level=level)
+            for each in paired
+        }
+        return cls(**with_source_opened(settings, others))
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of a full batch of the first record; without a crop, later ones may differ."""
-        return self._shape
+    def shape(self) -> tuple[Any, ...]:
+        """The shape of a full batch of the first record, or with several views that of each.
+
+        Without a crop or a resize, later batches may differ.
+        """
+        if pipeline := self._pipeline:
+            self._shapes = pipeline.shapes(self._epoch)
+        return self._shapes[0] if len(self._shapes) == 1 else tuple(self._shapes)
+
+    @property
+    def batch_size(self) -> int:
+        """The number of samples in a full batch of this rank."""
+        return self._spec.batch_size
 
     @property
     def layout(self) -> str:
@@ -126,8 +159,8 @@ class DataLayer:
 
     @property
     def transform(self) -> Transform:
-        """What is done to each image."""
-        return self._spec.transform
+        """What is done to each image; with several transforms, the first."""
+        return self._spec.transforms[0]
 
     @property
     def epoch(self) -> int:
@@ -136,6 +169,8 @@ class DataLayer:
 
     def forward(self) -> Batch:
         """Return the next full batch of the epochs laid end to end."""
+        if not self._position:
+            self._check_ranks()
         return self._next(endless=True)
 
     def __len__(self) -> int:
@@ -145,10 +180,11 @@ class DataLayer:
     def __iter__(self) -> Iterator[Batch]:
         """Start a new epoch, or go on with the one that `load_state_dict` restored."""
         self._running()
+        self._check_ranks()
         if self._position and not self._restored:
             self._epoch, self._position = self._epoch + 1, 0
-        self._iteration = object()
-        return _Epoch(self, self._iteration, self._epoch)
+        self._pass = _Pass()
+        return _Epoch(self, self._pass)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless a restored position lies in it."""
@@ -156,12 +192,24 @@ class DataLayer:
         if not (self._restored and epoch == self._epoch):
             self._move_to(epoch, 0, restored=False)
 
+    def set_size(self, size: int | None) -> None:
+        """Scale the resize and crop so that the next batches have this side. None undoes that."""
+        pipeline, before = self._running(), self._size
+        try:
+            pipeline.size = size if size is None else checks.whole_number("size", size, 1, MAX_SIDE)
+            pipeline.shapes(self._epoch)
+        except BaseException:
+            pipeline.size = before
+            raise
+        self._size = pipeline.size
+
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch delivered. It is the same on every rank."""
         return {
             "version": _STATE_VERSION,
             "epoch": self._epoch,
             "position": self._position,
+            "size": self._size,
             **self._identity(),
         }
 
@@ -175,6 +223,7 @@ class DataLayer:
                     f"the state has {key} {state.get(key)!r}, and this layer has {ours!r}"
                 )
         position = checks.whole_number("position", state.get("position"), 0, self._schedule.length)
+        self.set_size(state.get("size"))
         self._move_to(checks.whole_number("epoch", state.get("epoch"), 0), position, restored=True)
 
     def stats(self) -> dict[str, Any]:
@@ -197,12 +246,26 @@ class DataLayer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<DataLayer {self._spec.phase} {self._shape} from {self.source.name!r}>"
+        return f"<DataLayer {self._spec.phase} {self.shape} from {self.source.name!r}>"
 
     def _running(self) -> Pipeline:
         if self._pipeline is None:
             raise PrefetchError("the layer is closed")
         return self._pipeline
+
+    def _check_ranks(self) -> None:
+        """Every rank would train on the same batches, with nothing to show it."""
+        if (
+            self._spec.shard
+            and not self._ranks_were_given
+            and self._spec.ranks.world_size == 1
+            and (ranks := ranks_of_torch())
+            and ranks[1] > 1
+        ):
+            raise ConfigError(
+                "torch.distributed was initialised after this layer was made: "
+                "make the layer later, or pass rank and world_size"
+            )
 
     def _next(self, endless: bool) -> Batch:
         pipeline, length = self._running(), self._schedule.length
@@ -214,7 +277,8 @@ class DataLayer:
 
     def _move_to(self, epoch: int, position: int, restored: bool) -> None:
         self._epoch, self._position, self._restored = epoch, position, restored
-        self._iteration = object()
+        if self._pass.epoch is not None:  # one that has not begun starts from here instead
+            self._pass = _Pass()
         self._running().look_ahead(epoch * self._schedule.length + position, endless=False)
 
     def _identity(self) -> dict[str, Any]:
@@ -231,23 +295,29 @@ class DataLayer:
         }
 
 
+class _Pass:
+    epoch: int | None = None  # until its first batch is asked for
+
+
 class _Epoch(Iterator[Batch]):
     """One pass over a layer. Unlike a generator, it can go on after raising for a bad record."""
 
-    def __init__(self, layer: DataLayer, token: object, epoch: int) -> None:
+    def __init__(self, layer: DataLayer, own: _Pass) -> None:
         self._layer: DataLayer | None = layer
-        self._token, self._epoch = token, epoch
+        self._pass = own
 
     def __next__(self) -> Batch:
         layer = self._layer
         if layer is None:
             raise StopIteration
-        if layer._iteration is not self._token:
+        if layer._pass is not self._pass:
             raise PrefetchError("this iterator is stale: the layer has since begun another epoch")
-        if layer._epoch == self._epoch:
+        if self._pass.epoch is None:
+            self._pass.epoch = layer._epoch
+        if layer._epoch == self._pass.epoch:
             if layer._schedule.steps_left(layer._position):
                 return layer._next(endless=False)
-            layer._epoch, layer._position, layer._restored = self._epoch + 1, 0, False
+            layer._epoch, layer._position, layer._restored = layer._epoch + 1, 0, False
         self._layer = None
         raise StopIteration
 
@@ -255,9 +325,8 @@ class _Epoch(Iterator[Batch]):
 def _refuse_unknown(given: Mapping[str, Any], further: Iterable[str] = ()) -> None:
     known = {*inspect.signature(DataLayer).parameters, *Options.names(), *further}
     for unknown in given.keys() - (known - {"source_options"}):
-        raise ConfigError(
-            f"{unknown} is unknown; the nearest setting is {checks.nearest(unknown, known)}"
-        )
+        nearest = _IN_PLACE_OF.get(unknown) or checks.nearest(unknown, known)
+        raise ConfigError(f"{unknown} is unknown; the nearest setting is {nearest}")
 
 
 def _batch_of_one_rank(

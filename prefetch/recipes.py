@@ -1,7 +1,11 @@
-"""The standard transforms, as torchvision defines them: RGB, with `mean` and `std` in 0..1."""
+"""The standard transforms, as torchvision defines them: RGB, with `mean` and `std` in 0..1.
+
+Further keywords set any field of `Transform`, such as `trivial_augment=True`.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,14 +21,18 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 Statistic = Sequence[float] | None
 
 
-def cifar_train(*, mean: Statistic = CIFAR_MEAN, std: Statistic = CIFAR_STD) -> Transform:
+def cifar_train(
+    *, mean: Statistic = CIFAR_MEAN, std: Statistic = CIFAR_STD, **more: Any
+) -> Transform:
     """Pad by 4, crop 32x32 at random, mirror half of the images, and normalise."""
-    return _recipe("TRAIN", mean, std, pad=4, crop_size=32, mirror=True)
+    return _recipe("TRAIN", mean, std, more, pad=4, crop_size=32, mirror=True)
 
 
-def cifar_val(*, mean: Statistic = CIFAR_MEAN, std: Statistic = CIFAR_STD) -> Transform:
+def cifar_val(
+    *, mean: Statistic = CIFAR_MEAN, std: Statistic = CIFAR_STD, **more: Any
+) -> Transform:
     """Only normalise."""
-    return _recipe("TEST", mean, std)
+    return _recipe("TEST", mean, std, more)
 
 
 def imagenet_train(
@@ -33,11 +41,12 @@ def imagenet_train(
     mean: Statistic = IMAGENET_MEAN,
     std: Statistic = IMAGENET_STD,
     interpolation: str = "bilinear",
+    **more: Any,
 ) -> Transform:
     """Resize a random crop to `size`, mirror half of the images, and normalise."""
     side = checks.whole_number("size", size, 1)
     return _recipe(
-        "TRAIN", mean, std, random_resized_crop=side, mirror=True, interpolation=interpolation
+        "TRAIN", mean, std, more, random_resized_crop=side, mirror=True, interpolation=interpolation
     )
 
 
@@ -48,6 +57,7 @@ def imagenet_val(
     mean: Statistic = IMAGENET_MEAN,
     std: Statistic = IMAGENET_STD,
     interpolation: str = "bilinear",
+    **more: Any,
 ) -> Transform:
     """Resize the shorter side, crop `size` from the centre, and normalise.
 
@@ -56,18 +66,25 @@ def imagenet_val(
     side = checks.whole_number("size", size, 1)
     shorter = side * 256 // 224 if resize is None else checks.whole_number("resize", resize, 1)
     return _recipe(
-        "TEST", mean, std, resize_shorter=shorter, crop_size=side, interpolation=interpolation
+        "TEST", mean, std, more, resize_shorter=shorter, crop_size=side, interpolation=interpolation
     )
 
 
-def _recipe(phase: str, mean: Statistic, std: Statistic, **geometry: Any) -> Transform:
-    return Transform(
+def _recipe(
+    phase: str, mean: Statistic, std: Statistic, more: dict[str, Any], **geometry: Any
+) -> Transform:
+    for unknown in more.keys() - (known := {field.name for field in dataclasses.fields(Transform)}):
+        raise ConfigError(
+            f"{unknown} is unknown; the nearest field is {checks.nearest(unknown, known)}"
+        )
+    recipe = Transform(
         phase=phase,
         channel_order="RGB",
         mean_value=_in_levels("mean", mean),
         std_value=_in_levels("std", std),
         **geometry,
     )
+    return dataclasses.replace(recipe, **more)
 
 
 def _in_levels(name: str, values: Statistic) -> list[float]:

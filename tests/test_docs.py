@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.sources.writers import tar, write
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,11 +15,21 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_each_example_runs(name, jpeg_database, tmp_path, monkeypatch):
+def test_each_example_runs(name, jpegs, jpeg_database, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "configs", "configs")
     for database in ("train_lmdb", "imagenet_train_lmdb"):
         shutil.copytree(jpeg_database, database)
+    for number, data in enumerate(jpegs):
+        for split in ("train", "val"):
+            write(tmp_path / f"photos/{split}/{number % 3}/{number}.jpg", data)
+    members = [
+        (f"{n}.{k}", v)
+        for n in range(8)
+        for k, v in (("jpg", jpegs[n]), ("cls", b"1"), ("txt", b"a cat"))
+    ]
+    for number in range(2):
+        write(tmp_path / f"shards/train-{number}.tar", tar(members))
     exec(EXAMPLES[name], {})
 
 

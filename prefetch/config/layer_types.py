@@ -83,11 +83,12 @@ def for_another_source(settings: Settings, source: Any) -> Settings:
     return {name: value for name, value in settings.items() if name not in dropped}
 
 
-def with_source_opened(settings: Settings) -> Settings:
+def with_source_opened(settings: Settings, paired: dict[str, Settings]) -> Settings:
     """Apply the settings that are not arguments of `DataLayer`, which takes opening the source."""
     rest = dict(settings)
     shape, share = rest.pop("memory_shape", None), rest.pop("dataset_share_per_node", 1)
-    if shape is None and (share <= 1 or rest["phase"] != "TRAIN"):
+    share = max(1, share) if rest["phase"] == "TRAIN" else 1
+    if shape is None and share == 1 and not paired:
         return rest
     options = {name: rest.pop(name) for name in Options.names() & rest.keys()}
     if shape and not isinstance(rest["source"], Source | str | os.PathLike | list):
@@ -98,7 +99,21 @@ def with_source_opened(settings: Settings) -> Settings:
         if rest["transform"] != Transform():
             log.warning("MemoryData does not transform plain arrays, as in Caffe")
         rest["transform"] = None
-    return {**rest, "source": source if shape else source.slice(round(len(source) / share))}
+    if paired:
+        columns = {name: _paired_source(name, other) for name, other in paired.items()}
+        label = None if rest["labels"] else columns.pop(next(iter(columns)))
+        source, rest["labels"] = source.zip(label, **columns), True
+    return {**rest, "source": source if share == 1 else source.slice(round(len(source) / share))}
+
+
+def _paired_source(name: str, settings: Settings) -> Source:
+    if settings["transform"] != Transform() or "source" not in settings:
+        raise ConfigError(
+            f"the layer {name!r} has a transform, or no source, so it cannot be read as a column "
+            "of another: open it by itself, with the same seed and shuffle"
+        )
+    options = {key: settings[key] for key in Options.names() & settings.keys()}
+    return open_source(settings["source"], usual_split=settings["phase"], **options)
 
 
 def _check_memory_data(source: Source, shape: tuple[int, ...]) -> None:

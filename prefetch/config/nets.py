@@ -60,10 +60,10 @@ def layer_type(layer: Field) -> str:
     return next((name for name, old in _OLD_TYPES.items() if written in old), written)
 
 
-def find_data_layer(
-    path: Path, phase: str, name: str | None, stages: Sequence[str], level: int
-) -> tuple[Field, Field]:
-    """Return the net and its one data layer that meets the conditions."""
+def data_layers(
+    path: Path, phase: str, stages: Sequence[str], level: int
+) -> tuple[Field, list[Field], list[Field], Any]:
+    """Return the net, its data layers that meet the conditions, all of them, and its state."""
     net, state = read_outline(path), proto.NetState(phase=phase)
     if net.all(*_TRAIN_NETS, *_TEST_NETS):
         net, state = _net_of_solver(net, phase, stages)
@@ -72,7 +72,14 @@ def find_data_layer(
     state.stage.extend(stage for stage in stages if stage not in state.stage)
     state.level = level or state.level
     candidates = [layer for layer in _layers(net) if layer_type(layer).endswith("Data")]
-    kept = [layer for layer in candidates if _is_kept(layer, state)]
+    return net, [layer for layer in candidates if _is_kept(layer, state)], candidates, state
+
+
+def find_data_layer(
+    path: Path, phase: str, name: str | None, stages: Sequence[str], level: int
+) -> tuple[Field, Field]:
+    """Return the net and its one data layer that meets the conditions."""
+    net, kept, candidates, state = data_layers(path, phase, stages, level)
     chosen = [layer for layer in kept if name in (None, layer.word("name"))]
     if len(chosen) == 1:
         return net, chosen[0]

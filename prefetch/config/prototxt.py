@@ -13,7 +13,7 @@ import numpy as np
 
 from prefetch import checks, proto
 from prefetch.config.layer_types import ARGUMENTS
-from prefetch.config.nets import BLOCKS, find_data_layer, layer_type, locate
+from prefetch.config.nets import BLOCKS, data_layers, find_data_layer, layer_type, locate
 from prefetch.config.outline import Field, parse_known
 from prefetch.errors import ConfigError
 from prefetch.transform.spec import PHASES, Transform
@@ -73,16 +73,35 @@ def read_prototxt(
     try:
         arguments = ARGUMENTS[kind](data, transform, fields.get("top", []))
         checked = Transform(**transform)
+        views = [
+            Transform(**{**transform, "views": 1, **changes})
+            for changes in fields.get("view_param", ())
+        ]
     except ConfigError as error:
         raise (layer.all("transform_param") or [layer])[0].error(str(error)) from None
     return {
         "shuffle": False,
         **arguments,
-        "transform": checked,
+        "transform": [checked, *views] if views else checked,
         "phase": fields.get("phase", phase),
         "dtype": _DTYPES.get(element, element),
         "labels": len(fields.get("top", ())) != 1,
     }
+
+
+def refuse_if_paired(
+    path: str | os.PathLike[str], phase: str, stages: str | Sequence[str], level: int
+) -> None:
+    """Raise if a net has several data layers with one top each, such as images and their labels."""
+    _, layers = data_layers(Path(path).expanduser(), phase.upper(), checks.several(stages), level)[
+        :2
+    ]
+    lone = [layer.word("name") for layer in layers if len(layer.all("top")) == 1]
+    if len(lone) > 1:
+        raise ConfigError(
+            f"{path}: skipping records in one layer would put it out of step with its pair: "
+            f"open them together, with name={lone}"
+        )
 
 
 def _refuse_misspelt_blocks(layer: Field, known: set[str]) -> None:

@@ -43,7 +43,7 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
     """Complete the arguments from an initialised torch.distributed, or from the launcher."""
     launcher = _active_launcher()
     if rank is None or world_size is None:
-        found = _from_torch() or (launcher and _from_environment(launcher))
+        found = ranks_of_torch() or (launcher and _from_environment(launcher))
         if not found and (rank or world_size not in (None, 1)):
             raise ConfigError(
                 "rank and world_size must be given together, as no launcher sets them"
@@ -59,7 +59,8 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
     )
 
 
-def _from_torch() -> tuple[int, int] | None:
+def ranks_of_torch() -> tuple[int, int] | None:
+    """Return the rank and world size of torch.distributed, if it has been initialised."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()

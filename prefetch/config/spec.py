@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ class LayerSpec:
     sampling: Sampling
     shard_window: int
     batch_size: int
-    transform: Transform
+    transforms: tuple[Transform, ...]
     phase: str
     shuffle: bool
     seed: int
@@ -57,12 +57,8 @@ class LayerSpec:
     @classmethod
     def resolve(cls, **given: Any) -> LayerSpec:
         """Check `DataLayer`'s arguments, and open the source."""
-        transform = Transform() if given["transform"] is None else given["transform"]
-        if not isinstance(transform, Transform):
-            hint = ": call the recipe" if callable(transform) else ""
-            raise ConfigError(
-                f"transform must be a Transform, not {type(transform).__name__}{hint}"
-            )
+        transforms = _transforms(given["transform"])
+        transform = transforms[0]
         phase = checks.one_of("phase", given["phase"] or transform.phase or "TRAIN", PHASES)
         if transform.phase not in (None, phase):
             raise ConfigError(f"phase is {phase}, but the transform is meant for {transform.phase}")
@@ -84,14 +80,14 @@ class LayerSpec:
             raise ConfigError("shuffle is off, but the source was given its own shuffle()")
         last_batch = given["last_batch"] or ("drop" if train and shuffle else "partial")
         on_error, gpu = given["on_error"], _gpu_number(given["device"], transform, ranks)
-        device_cache = _device_budget(given["device_cache"], gpu, transform)
+        device_cache = max(_device_budget(given["device_cache"], gpu, each) for each in transforms)
         spec = cls(
             batch_size=checks.whole_number("batch_size", given["batch_size"], 1),
-            transform=transform,
+            transforms=transforms,
             phase=phase,
             shuffle=shuffle,
             seed=checks.whole_number("seed", given["seed"], 0, 2**64 - 1),
-            output=_output_format(given["dtype"], given["layout"], transform, source),
+            output=_output_format(given["dtype"], given["layout"], transforms, source),
             gpu=gpu,
             device_cache=device_cache,
             threads=count("threads"),
@@ -120,6 +116,13 @@ class LayerSpec:
         """This process's number among those that split the data, and how many they are."""
         return self.ranks[:2] if self.shard else (0, 1)
 
+    def size_at(self, epoch: int) -> int | None:
+        """Return the output size that the schedule gives an epoch, if it gives one."""
+        begun = [
+            size for start, size in dict(self.transforms[0].size_schedule).items() if start <= epoch
+        ]
+        return begun[-1] if begun else None
+
     def _check_sizes(self) -> None:
         records, name = len(self.source), self.source.name
         ranks = self.share[1]
@@ -132,6 +135,19 @@ class LayerSpec:
                 f"{name} has {records} records, too few to fill a batch_size of {self.batch_size} "
                 f'on {ranks} rank(s): lower it, or pass last_batch="partial"'
             )
+
+
+def _transforms(given: Any) -> tuple[Transform, ...]:
+    transforms = checks.several(given) or (Transform(),)
+    for transform in transforms:
+        if not isinstance(transform, Transform):
+            hint = (
+                ": call the recipe, or pass Transform(function=...)" if callable(transform) else ""
+            )
+            raise ConfigError(
+                f"transform must be a Transform, not {type(transform).__name__}{hint}"
+            )
+    return transforms
 
 
 def _opened(source: Any, options: dict[str, Any], phase: str, labels: bool) -> Source:
@@ -156,6 +172,8 @@ def _device_budget(budget: Any, gpu: int | None, transform: Transform) -> int:
     size = checks.whole_number("device_cache (a number of bytes)", whole or 0, 0, 2**48)
     if size and gpu is None:
         raise ConfigError('device_cache needs device="cuda"')
+    if size and (transform.has_steps or transform.function):
+        raise ConfigError("these augmentations run on the CPU: use cache, not device_cache")
     if transform.resizes_at_random:
         needs_opencv = transform.interpolation_algo_down != "INTER_NEAREST" or (
             transform.allow_upscale and transform.interpolation_algo_up != "INTER_NEAREST"
@@ -195,13 +213,17 @@ def _gpu_number(device: Any, transform: Transform, ranks: Ranks) -> int | None:
     return number
 
 
-def _output_format(dtype: Any, layout: Any, transform: Transform, source: Source) -> OutputFormat:
+def _output_format(
+    dtype: Any, layout: Any, transforms: Sequence[Transform], source: Source
+) -> OutputFormat:
     # NumPy's and PyTorch's own dtypes are welcome too.
     name = checks.one_of("dtype", getattr(dtype, "__name__", str(dtype)).rpartition(".")[2], DTYPES)
-    if name == "uint8" and transform.normalises:
-        raise ConfigError("dtype uint8 cannot hold normalised pixels: drop the mean, scale and std")
+    if name == "uint8" and any(each.normalises or each.erase_noise for each in transforms):
+        raise ConfigError(
+            "dtype uint8 cannot hold normalised pixels: drop the mean, scale, std and erase_noise"
+        )
     return OutputFormat(
         name,
-        checks.one_of("layout", layout or transform.forward_packing or "NCHW", LAYOUTS),
+        checks.one_of("layout", layout or transforms[0].forward_packing or "NCHW", LAYOUTS),
         source.sample_shape,
     )

@@ -11,16 +11,16 @@ import numpy as np
 
 from prefetch.batch import Batch
 from prefetch.config.spec import LayerSpec
-from prefetch.engine.job import Job, Samples
-from prefetch.engine.reader import RECORDS_TRIED_AT_START, settle_shape
+from prefetch.engine.job import Job, Samples, Step
+from prefetch.engine.reader import RECORDS_TRIED_AT_START, settle_shapes
 from prefetch.engine.resources import Resources
 from prefetch.engine.schedule import Schedule
 from prefetch.engine.sizing import Counts
-from prefetch.engine.transformer import MOST_SUBSTITUTES
+from prefetch.engine.transformer import MOST_SUBSTITUTES, Transformer
 from prefetch.errors import RecordError, SourceError
 from prefetch.images.table import Kind
 from prefetch.native.jit import Array, brief_kernel
-from prefetch.transform.backend import Shape
+from prefetch.transform.backend import Blob, Shape
 
 log = logging.getLogger("prefetch")
 
@@ -38,22 +38,46 @@ class Assembler:
     def __init__(self, spec: LayerSpec, schedule: Schedule, shared: Resources) -> None:
         self._spec, self._schedule, self._shared = spec, schedule, shared
         self.shards: object = None  # the latest job's, so that no gap between jobs releases them
-        positions = None
+        self._first_positions = None
         if spec.shard_window:  # any other record could cost a download
-            positions = np.arange(schedule.rank, schedule.length, schedule.world_size)[
-                :RECORDS_TRIED_AT_START
-            ]
-            self.shards = shared.reader.hold_shards(positions[:1] * 0, positions[:1], schedule.rank)
-        samples, row = shared.reader.first_samples(positions)
-        self._no_fields = {name: values[:0] for name, values in samples.fields.items()}
-        self.first_shape = samples.shape(row)
-        self.first_is_encoded = samples.images.rows["kind"][row] >= Kind.ENCODED
-        self._no_labels = None if samples.labels is None or not spec.labels else samples.labels[:0]
-        labels = samples.labels
-        self._label_bytes = 0 if labels is None else labels[:1].nbytes
+            own = range(schedule.rank, schedule.length, schedule.world_size)
+            first = self._first_positions = np.array(own[:RECORDS_TRIED_AT_START])
+            self.shards = shared.reader.hold_shards(first[:1] * 0, first[:1], schedule.rank)
+        self._usual: dict[int | None, list[Shape]] = {}
+        sample = self._first_sample(spec.size_at(0))
+        self._is_encoded = sample.images.rows["kind"][0] >= Kind.ENCODED
+        self._blank = sample.emptied()
+        labels = self._blank.labels if spec.labels else None
+        self._shared = shared.knowing(labels)
+        self._no_labels = self._shared.finishers[0].blank_labels(labels)
+        self._label_bytes = 0 if self._no_labels is None else _zeros(self._no_labels, 1).nbytes
         self._itemsize = spec.output.numpy_dtype.itemsize
-        self._batch_bytes = self._bytes_of(self.first_shape)  # the largest so far
+        self._batch_bytes = self._bytes_of(self.usual_shapes(spec.size_at(0)))  # the largest so far
         self.counts = Counts(1, 1, 1)  # kept up to date by the pipeline
+
+    @property
+    def shared(self) -> Resources:
+        """The layer's resources, completed from its first record."""
+        return self._shared
+
+    def usual_shapes(self, size: int | None) -> list[Shape]:
+        """Return the shapes that the first sound record gives at some output size."""
+        if size not in self._usual:
+            self._first_sample(size)
+        return self._usual[size]
+
+    def _first_sample(self, size: int | None) -> Samples:
+        reader, errors = self._shared.reader, []
+        for sample in reader.sound_samples(size, self._first_positions):
+            if any(view.transform.function for view in self._shared.views):
+                untouched = sample.images.copy()
+                tried, sample.images = Transformer(self._shared).try_functions(sample, 0), untouched
+                if tried.failures:
+                    errors.append(reader.error(int(sample.records[0]), tried, 0))
+                    continue
+            self._usual[size] = sample.shapes(0)
+            return sample
+        raise errors[0]
 
     @property
     def steps_per_job(self) -> int:
@@ -64,54 +88,60 @@ class Assembler:
         """Return the size of a job's blobs."""
         return self.steps_per_job * self._batch_bytes
 
-    def _bytes_of(self, shape: Shape) -> int:
-        return self._schedule.batch_size * (math.prod(shape) * self._itemsize + self._label_bytes)
+    def _bytes_of(self, shapes: list[Shape]) -> int:
+        values = sum(map(math.prod, shapes))
+        return self._schedule.batch_size * (values * self._itemsize + self._label_bytes)
 
     def lay_out(self, job: Job) -> list[slice]:
         """Read a job's samples, give each its place in a blob, and return the slices to fill."""
         started, rows, steps = time.perf_counter(), job.rows, job.span.steps
-        job.shapes = [self.first_shape] * steps
-        if rows:
-            samples = job.samples = self._read(job)
-            if samples.uniform:
-                job.shapes = [samples.shape(0)] * steps
-            else:
-                batches = (range(step * rows, (step + 1) * rows) for step in range(steps))
-                job.shapes = [settle_shape(samples, batch) or self.first_shape for batch in batches]
-        self._batch_bytes = max(self._batch_bytes, *map(self._bytes_of, set(job.shapes)))
+        samples = job.samples = self._read(job) if rows else self._blank
+        views, usual = self._shared.views, self._usual[job.size]
+        if samples.uniform and not any(view.transform.function for view in views):
+            shapes = [samples.shapes(0)] * steps
+            self._batch_bytes = max(self._batch_bytes, self._bytes_of(shapes[0]))
+        else:
+            batches = (range(step * rows, (step + 1) * rows) for step in range(steps))
+            shapes = [settle_shapes(samples, batch, views, usual) for batch in batches]
+            self._batch_bytes = max(self._batch_bytes, *map(self._bytes_of, shapes))
         if steps > self.steps_per_job:  # its images are larger than any before: drop the excess
             steps = self.steps_per_job
-            job.span, job.shapes = job.span._replace(steps=steps), job.shapes[:steps]
-        count, backend = self._schedule.batch_size if job.pad else rows, self._shared.backend
-        for shape in job.shapes:
-            blob = backend.allocate(
-                self._spec.output.batch_shape(count, shape), count * self._label_bytes
-            )
-            blob.labels = self._no_labels
-            job.blobs.append(blob)
-        if rows:
-            places = [(blob.lease.slot.address, blob.sample_bytes) for blob in job.blobs]
-            _set_targets(job.samples.plans[: rows * steps], np.array(places))
+            job.span = job.span._replace(steps=steps)
+        count = self._schedule.batch_size if job.pad else rows
+        job.steps = [Step(each, self._blobs(count, each)) for each in shapes[:steps]]
+        for view, plans in enumerate(samples.plans if rows else ()):
+            blobs = (step.blobs[view] for step in job.steps)
+            places = [(blob.lease.slot.address, blob.sample_bytes) for blob in blobs]
+            _set_targets(plans[: rows * steps], np.array(places))
         self._shared.meters.add_read(rows * steps, time.perf_counter() - started)
         slices = self._slices(rows * steps, job.urgent)
         job.slices_left = len(slices)
         return slices
+
+    def _blobs(self, count: int, shapes: list[Shape]) -> list[Blob]:
+        allocate, output = self._shared.backend.allocate, self._spec.output
+        blobs = [
+            allocate(output.batch_shape(count, shape), 0 if view else count * self._label_bytes)
+            for view, shape in enumerate(shapes)
+        ]
+        blobs[0].labels = self._no_labels
+        return blobs
 
     def _read(self, job: Job) -> Samples:
         reader, (epochs, positions) = self._shared.reader, self._schedule.places(job.span)
         if self._spec.shard_window:
             next_start = self._schedule.next_start(int(positions[-1]), job.endless)
             self.shards = job.shards = reader.hold_shards(epochs, positions, next_start)
-        samples = reader.read(epochs, positions)
-        if samples.labels is None and self._no_labels is not None:  # no record could be read
-            samples.labels = _zeros(self._no_labels, len(epochs))
-        for name in self._no_fields.keys() - samples.fields.keys():
-            samples.fields[name] = _zeros(self._no_fields[name], len(epochs))
+        samples = reader.read(epochs, positions, job.size)
+        if samples.labels is None and self._blank.labels is not None:  # no record could be read
+            samples.labels = _zeros(self._blank.labels, len(epochs))
+        for name in self._blank.fields.keys() - samples.fields.keys():
+            samples.fields[name] = _zeros(self._blank.fields[name], len(epochs))
         return samples
 
     def _slices(self, total: int, urgent: bool) -> list[slice]:
         """Cut a job into as few slices as keep every transformer busy."""
-        each = self._shared.meters.seconds_per_sample or (1e-3 if self.first_is_encoded else 5e-5)
+        each = self._shared.meters.seconds_per_sample or (1e-3 if self._is_encoded else 5e-5)
         _, threads, prefetch = self.counts
         hands = threads if urgent else math.ceil(2 * threads / max(2, prefetch))
         seconds = total * each
@@ -119,20 +149,17 @@ class Assembler:
         count = max(1, min(total, int(wanted)))
         return [slice(total * i // count, total * (i + 1) // count) for i in range(count)]
 
-    def collect(self, job: Job, step: int) -> Batch:
+    def collect(self, job: Job, number: int) -> Batch:
         """Return the next of a finished job's batches, or raise for a bad record in it."""
-        blob, index, meters = job.blobs.pop(0), job.indices[step], self._shared.meters
+        step, meters = job.steps.pop(0), self._shared.meters
         if job.failures:
-            self._report_failures(job, range(step * job.rows, (step + 1) * job.rows))
+            self._report_failures(job, range(number * job.rows, (number + 1) * job.rows))
         meters.batches += 1
-        meters.images += min(job.rows, len(index))
-        fields = job.fields[step] or {
-            name: _zeros(v, len(index)) for name, v in self._no_fields.items()
-        }
-        listed = {name: list(v) if v.dtype == object else v for name, v in fields.items()}
-        return Batch(
-            *self._shared.backend.deliver(blob), index, self._shared.reader.source.key, listed
-        )
+        meters.images += min(job.rows, len(step.index))
+        data, labels = zip(*map(self._shared.backend.deliver, step.blobs), strict=True)
+        fields = {name: list(v) if v.dtype == object else v for name, v in step.fields.items()}
+        key_of = self._shared.reader.source.key
+        return Batch(data if len(data) > 1 else data[0], labels[0], step.index, key_of, fields)
 
     def _report_failures(self, job: Job, rows: range) -> None:
         """Raise, or count and report what was skipped."""

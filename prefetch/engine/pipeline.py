@@ -18,16 +18,19 @@ from prefetch.engine.stats import summarise
 from prefetch.engine.transformer import Transformer
 from prefetch.engine.tuner import Tuner
 from prefetch.engine.workers import Workers
+from prefetch.transform.pool import Slot
 
 
 class Pipeline:
     """The running engine of one layer. Only the consumer's thread calls it, `close` apart."""
 
-    def __init__(self, spec: LayerSpec, schedule: Schedule) -> None:
+    def __init__(
+        self, spec: LayerSpec, schedule: Schedule, allocate: Callable[[int], Slot] | None
+    ) -> None:
         self._spec, self._schedule = spec, schedule
-        self._shared = shared = gather_resources(spec)
-        self._assembler = Assembler(spec, schedule, shared)
-        self.shape = spec.output.batch_shape(spec.batch_size, self._assembler.first_shape)
+        self._assembler = Assembler(spec, schedule, gather_resources(spec, allocate))
+        self._shared = shared = self._assembler.shared
+        self.size: int | None = None  # of the output, in place of what the transform says
         self._jobs: deque[Job] = deque()
         self.workers = Workers(
             self._assembler.lay_out, partial(Transformer, shared), shared.backend.bind_thread
@@ -43,6 +46,14 @@ class Pipeline:
             self.workers.stop()
             raise
 
+    def shapes(self, epoch: int) -> list[tuple[int, ...]]:
+        """Return the shape of each view of a full batch in some epoch."""
+        usual = self._assembler.usual_shapes(self.size or self._spec.size_at(epoch))
+        return [self._spec.output.batch_shape(self._spec.batch_size, shape) for shape in usual]
+
+    def _size_of(self, span: Span) -> int | None:
+        return self.size or self._spec.size_at(span.start // self._schedule.length)
+
     def _precacher(self) -> Callable[[range], None]:
         self._shared.backend.bind_thread()
         return Transformer(self._shared).precache
@@ -56,20 +67,33 @@ class Pipeline:
         """Make sure that the steps from `start` on are under way, and return the first one's job.
 
         Whatever else was being prefetched is dropped. That covers a `break`, a new epoch number, a
-        restored state, and a switch between `forward` and iteration.
+        restored state, a new size, and a switch between `forward` and iteration.
         """
         wanted = self._schedule.span(start, endless, 1)
         pad = self._schedule.last_batch == "pad" and not endless
-        if self._jobs and (self._jobs[0].next_step, self._jobs[0].pad) != (wanted, pad):
+        oldest = self._jobs[0] if self._jobs else None
+        if oldest and (oldest.next_step, oldest.pad, oldest.size) != (
+            wanted,
+            pad,
+            self._size_of(wanted),
+        ):
             self._flush()
         jobs, depth = self._jobs, self._tuner.counts.prefetch
         while len(jobs) < depth:
             steps = self._assembler.steps_per_job
-            self._shared.backend.pool.most_idle = (depth + 1) * steps + 1
+            self._shared.backend.pool.most_idle = ((depth + 1) * steps + 1) * len(
+                self._shared.views
+            )
             span = wanted  # one step only, so that the first batch comes soon
             if jobs:
                 span = self._schedule.span(jobs[-1].span.end, endless, steps)
-            job = Job(span, self._schedule.share(span.size)[1], endless, pad, urgent=not jobs)
+            size = self._size_of(span)
+            while self._spec.transforms[0].size_schedule and any(
+                self._size_of(span.after(n)) != size for n in range(1, span.steps)
+            ):
+                span = span._replace(steps=span.steps // 2)
+            self._assembler.usual_shapes(size)
+            job = Job(span, self._schedule.share(span.size)[1], size, endless, pad, urgent=not jobs)
             self.workers.submit(job)
             jobs.append(job)
         return jobs[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ from prefetch.order import Order
 from prefetch.sources import Records, Source
 from prefetch.sources.records import merged
 from prefetch.transform.backend import Shape
-from prefetch.transform.plan import Planner
+from prefetch.transform.views import View, ViewPlanner
 
 RECORDS_TRIED_AT_START = 32
 _NOT_ONE_RECORDS_FAULT = (SourceError, ConfigError, CancelledError, MemoryError)
@@ -29,15 +30,22 @@ class DataReader:
 
     source: Source
     order: Order
-    planner: Planner
+    planner_at: Callable[[int | None], ViewPlanner]  # for each output size
     apply_exif: bool
+    classes: int = 0  # how many there are, if labels become soft
 
-    def read(self, epochs: Array, positions: Array, records: Array | None = None) -> Samples:
+    def read(
+        self, epochs: Array, positions: Array, size: int | None, records: Array | None = None
+    ) -> Samples:
         """Return the samples at these positions, or these records in their place."""
         if records is None:
             records = self.order.records(epochs, positions)
         images, labels, fields = read_records(self.source, records, self.apply_exif)
-        plans = self.planner.draw(images, epochs, positions)
+        if self.classes and labels is not None:
+            for row in np.flatnonzero((labels < 0) | (labels >= self.classes)).tolist():
+                cause = f"its label is {labels[row]}, and num_classes is {self.classes}"
+                images.fail(row, images.failures.get(row, cause))
+        plans = self.planner_at(size).draw(images, epochs, positions)
         return Samples(epochs, positions, records, labels, dict(fields), images, *plans)
 
     def hold_shards(self, epochs: Array, positions: Array, next_start: int) -> object:
@@ -45,27 +53,34 @@ class DataReader:
         now, then = self.order.ahead(int(epochs[-1]), int(positions[-1]), next_start)
         return self.source.hold_shards(np.append(self.order.records(epochs, positions), now), then)
 
-    def first_samples(self, positions: Array | None = None) -> tuple[Samples, int]:
-        """Return some samples and a sound row among them, or say why the layer cannot work.
+    def sound_samples(self, size: int | None, positions: Array | None) -> Iterator[Samples]:
+        """Yield a few lone samples, or say why the layer cannot work if none is sound.
 
-        They are the first record or others from all over, unless `positions` says which.
+        They are the first record and others from all over, unless `positions` says which.
         """
-        length = len(self.source)
-        count = min(length, RECORDS_TRIED_AT_START)
-        tried = np.arange(count) * length // count
+        count = min(len(self.source), RECORDS_TRIED_AT_START)
+        tried = np.arange(count) * len(self.source) // count
+        misfits, others = list[RecordError](), list[RecordError]()
         if positions is not None:
-            tried, count = self.order.records(np.zeros_like(positions), positions), len(positions)
-        for records in (tried[:1], tried):
-            samples = self.read(np.zeros_like(records), records, records)
-            for row in range(len(records)):
-                if row not in samples.images.failures:
-                    return samples, row
-        misfits = np.flatnonzero(samples.plans["misfit"]).tolist()
-        row = misfits[0] if misfits else 0
-        error = self.source.record_error(int(samples.records[row]), samples.images.failures[row])
+            tried = self.order.records(np.zeros_like(positions), positions)
+        for record in tried[:, None]:
+            sample = self.read(np.zeros_like(record), record, size, record)
+            if not sample.images.failures:
+                yield sample
+                continue
+            is_misfit = any(plans["misfit"][0] for plans in sample.plans)
+            (misfits if is_misfit else others).append(self.error(int(record[0]), sample.images, 0))
+        if len(misfits) + len(others) < len(tried):
+            return
         if misfits:
-            raise ConfigError(f"the transform does not fit the data: {error}")
-        raise SourceError(f"{error} (none of the {count} records tried can be read)")
+            raise ConfigError(f"the transform does not fit the data: {misfits[0]}")
+        raise SourceError(f"{others[0]} (none of the {len(tried)} records tried can be read)")
+
+    def error(self, record: int, images: Images, row: int) -> RecordError:
+        """Return the error for a row that has failed."""
+        error = self.source.record_error(record, images.failures[row])
+        error.__cause__ = images.exceptions.get(row)
+        return error
 
 
 def read_records(source: Source, records: Array, apply_exif: bool = False) -> Records:
@@ -120,19 +135,29 @@ def _read_one_by_one(source: Source, records: Array) -> Records:
     return merged(len(records), ((row, read(row)) for row in np.arange(len(records))[:, None]))
 
 
-def settle_shape(samples: Samples, rows: range, wanted: Shape | None = None) -> Shape | None:
-    """Return the commonest output shape among some rows, and fail those that have another."""
+def settle_shapes(
+    samples: Samples, rows: range, views: Sequence[View], usual: list[Shape], insist: bool = False
+) -> list[Shape]:
+    """Return each view's commonest shape among some rows, and fail the rows that have another.
+
+    With `insist` it is the usual shape, as it always is for the results of a user's function.
+    """
+    return [
+        shape if view.transform.function else _settle(samples, plans, rows, shape, insist)
+        for view, plans, shape in zip(views, samples.plans, usual, strict=True)
+    ]
+
+
+def _settle(samples: Samples, plans: Array, rows: range, usual: Shape, insist: bool) -> Shape:
     part = slice(rows.start, rows.stop)
-    shapes = samples.plans[part][["channels", "height", "width"]].tolist()
+    shapes = plans[part][["channels", "height", "width"]].tolist()
     kinds = samples.images.rows["kind"][part].tolist()
     sound = {
         row: shape
         for row, shape, kind in zip(rows, shapes, kinds, strict=True)
         if kind != Kind.BROKEN
     }
-    if not sound:
-        return wanted
-    common = wanted or Counter(sound.values()).most_common(1)[0][0]
+    common = usual if insist or not sound else Counter(sound.values()).most_common(1)[0][0]
     for row, shape in sound.items():
         if shape != common:
             fix = "force_color or force_gray" if shape[1:] == common[1:] else "a crop or a resize"

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from prefetch import derived
 from prefetch.config.spec import LayerSpec
 from prefetch.engine.reader import DataReader
 from prefetch.engine.stats import Meters
 from prefetch.images.jpeg.index import SeekIndex
+from prefetch.native.jit import Array
 from prefetch.order import Order
 from prefetch.sources.views.combined import shard_bounds_of
+from prefetch.transform.augment.finish import Finisher
 from prefetch.transform.backend import Backend, OutputFormat
 from prefetch.transform.cache import PixelCache
 from prefetch.transform.cpu.backend import CpuBackend
 from prefetch.transform.cuda.backend import CudaBackend
-from prefetch.transform.mean import Normalisation
-from prefetch.transform.plan import Planner
+from prefetch.transform.pool import Slot
+from prefetch.transform.views import View, ViewPlanner, views_of
 
 
 @dataclass(frozen=True)
@@ -28,33 +32,60 @@ class Resources:
     index: SeekIndex | None
     caches: list[PixelCache]  # the device's, then the host's
     output: OutputFormat
-    norm: Normalisation
+    views: list[View]
     substitutes: bool  # whether another record stands in for a bad one
     meters: Meters
+    finishers: list[Finisher] = field(default_factory=list)  # of each view
+
+    def knowing(self, labels: Array | None) -> Resources:
+        """Add what depends on the form of the labels, which the first view carries."""
+        classes = self.reader.source.classes
+        finishers = [Finisher(self.views[0], classes, labels)]
+        finishers += [Finisher(view, None, None, carries_labels=False) for view in self.views[1:]]
+        return replace(
+            self, finishers=finishers, reader=replace(self.reader, classes=finishers[0].classes)
+        )
 
 
-def gather_resources(spec: LayerSpec) -> Resources:
+def gather_resources(spec: LayerSpec, allocate: Callable[[int], Slot] | None) -> Resources:
     """Open or allocate everything that a layer needs, short of its threads and blobs."""
-    source, transform, train = spec.drawn_from, spec.transform, spec.phase == "TRAIN"
-    records, norm = len(source), Normalisation.of(transform)
-    bytes_only = spec.output.dtype == "uint8"
-    planner = Planner(transform, norm, train=train, seed=spec.seed, bytes_only=bytes_only)
+    source, train = spec.drawn_from, spec.phase == "TRAIN"
+    views = views_of(spec.transforms, spec.seed, bytes_only=spec.output.dtype == "uint8")
     bounds = shard_bounds_of(source) if spec.shard_window else None
     order = Order(spec.sampling, spec.seed, spec.shuffle, spec.shard_window, bounds, spec.share[1])
-    reader = DataReader(source, order, planner, transform.apply_exif)
+    planner_at = functools.lru_cache(8)(functools.partial(ViewPlanner, views, train))
+    reader = DataReader(source, order, planner_at, spec.transforms[0].apply_exif)
     index_name = source.seek_fingerprint if spec.seek_index else None
-    index = SeekIndex(index_name, records) if index_name else None
-    caches, backend = (
-        [],
-        CpuBackend(spec.output) if spec.gpu is None else CudaBackend(spec.output, spec.gpu),
+    index = SeekIndex(index_name, len(source)) if index_name else None
+    backend = (
+        CpuBackend(spec.output, allocate)
+        if spec.gpu is None
+        else CudaBackend(spec.output, spec.gpu)
     )
+    substitutes = train and spec.on_error != "raise"
+    return Resources(
+        reader,
+        backend,
+        index,
+        _caches(spec, views, backend),
+        spec.output,
+        views,
+        substitutes,
+        Meters(),
+    )
+
+
+def _caches(spec: LayerSpec, views: list[View], backend: Backend) -> list[PixelCache]:
+    source, first, caches = spec.drawn_from, views[0].transform, []
+    varies = first.random_resized_crop or first.resizes_at_random or first.size_schedule
+    rules = len(source), not varies and len(views) == 1, spec.phase == "TRAIN"
     if isinstance(backend, CudaBackend) and spec.device_cache:
         arena = backend.gpu.allocate(spec.device_cache, "device_cache")
-        caches.append(PixelCache.in_device_memory(arena, records, transform, train))
+        caches.append(PixelCache.in_device_memory(arena, *rules))
     if spec.cache:
-        facts = (source.fingerprint, source.pixel_order, transform, train, norm.channels)
-        name = derived.fingerprint(*facts) if source.fingerprint else None
-        budget, ranks = None if spec.cache is True else spec.cache, spec.ranks.local_size
-        caches.append(PixelCache.in_host_memory(budget, records, transform, train, name, ranks))
-    substitutes = train and spec.on_error != "raise"
-    return Resources(reader, backend, index, caches, spec.output, norm, substitutes, Meters())
+        # A function is not part of what is kept, and its name differs from rank to rank.
+        facts = [(replace(view.transform, function=None), view.norm.channels) for view in views]
+        name = source.fingerprint and derived.fingerprint(source.fingerprint, rules, facts)
+        budget = None if spec.cache is True else spec.cache
+        caches.append(PixelCache.in_host_memory(budget, *rules, name, spec.ranks.local_size))
+    return caches

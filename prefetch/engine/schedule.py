@@ -22,6 +22,10 @@ class Span(NamedTuple):
         """Where the next step starts."""
         return self.start + self.size * self.steps
 
+    def after(self, steps: int) -> Span:
+        """Return the one step that follows the first few."""
+        return Span(self.start + steps * self.size, self.size, 1)
+
 
 @dataclass(frozen=True)
 class Schedule:

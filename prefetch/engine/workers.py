@@ -35,7 +35,8 @@ _JOIN_SECONDS = 5.0  # a thread stuck on a dead disk is left behind rather than 
 class Fill(Protocol):
     """The work of one transformer thread."""
 
-    finish: Callable[[], None]
+    def finish(self) -> None:
+        """Wait for whatever was left to a device."""
 
     def __call__(self, job: Job, rows: slice) -> None:
         """Fill some rows of a job."""

@@ -64,6 +64,7 @@ class Images:
     rows: Array
     owners: list[object] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
+    exceptions: dict[int, Exception] = field(default_factory=dict)  # of a user's code, by row
 
     @classmethod
     def blank(cls, count: int, *owners: object) -> Images:
@@ -96,10 +97,16 @@ class Images:
         # NumPy copies a structured array field by field, and bytes all at once.
         return Images(self.rows.view(np.uint8).copy().view(IMAGE), [self.owners])
 
-    def fail(self, row: int, cause: str) -> None:
+    def twin(self) -> Images:
+        """Return a copy of the rows, whose failures count as this table's."""
+        return Images(self.copy().rows, [self.owners], self.failures, self.exceptions)
+
+    def fail(self, row: int, cause: str, exception: Exception | None = None) -> None:
         """Take a row out of all further work."""
         self.rows["kind"][row] = Kind.BROKEN
         self.failures[row] = cause
+        if exception:
+            self.exceptions[row] = exception
 
     def put_file(self, row: int, contents: bytes | memoryview | Array) -> None:
         """Point a row at the contents of an image file, without copying them."""

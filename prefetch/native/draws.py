@@ -22,6 +22,21 @@ class Operation(IntEnum):
     RESIZED_CROP = 4
     RANDOM_RESIZE = 5
     WINDOW = 6
+    VERTICAL_FLIP = 7
+    AFFINE = 8
+    POLICY = 9
+    JITTER = 10
+    JITTER_ORDER = 11
+    GRAYSCALE = 12
+    BLUR = 13
+    SOLARIZE = 14
+    FUNCTION = 15
+    ERASE = 16
+
+
+def derived_seed(seed: int, number: int, step: int = 0xDA942042E4DD58B5) -> int:
+    """Return a seed for one of several views or parts, as an int64. The first keeps `seed`."""
+    return (seed + number * step + 2**63) % 2**64 - 2**63
 
 
 @inlined

@@ -229,17 +229,44 @@ def bfloat16_bits(_typer: Any, vector: Any) -> Any:
     result = _VectorType(types.uint16, vector.lanes)
 
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        def constant(value: int) -> Any:
-            return _splat(builder, _I32(value), vector.lanes)
-
-        bits = builder.bitcast(args[0], ir.VectorType(_I32, vector.lanes))
-        odd = builder.and_(builder.lshr(bits, constant(16)), constant(1))
-        rounded = builder.add(builder.add(bits, constant(0x7FFF)), odd)
-        is_nan = builder.fcmp_unordered("uno", args[0], args[0])
-        kept = builder.select(is_nan, constant(0x7FC00000), rounded)
-        return builder.trunc(builder.lshr(kept, constant(16)), context.get_value_type(result))
+        words = _to_bfloat16(builder, args[0], lambda n: _splat(builder, _I32(n), vector.lanes))
+        return builder.trunc(words, context.get_value_type(result))
 
     return result(vector), emit
+
+
+def _to_bfloat16(builder: Any, floats: Any, constant: Callable[[int], Any]) -> Any:
+    bits = builder.bitcast(floats, constant(0).type)
+    odd = builder.and_(builder.lshr(bits, constant(16)), constant(1))
+    rounded = builder.add(builder.add(bits, constant(0x7FFF)), odd)
+    is_nan = builder.fcmp_unordered("uno", floats, floats)
+    return builder.lshr(builder.select(is_nan, constant(0x7FC00000), rounded), constant(16))
+
+
+@intrinsic
+def to_half(_typer: Any, _value: Any, _is_bfloat: Any) -> Any:
+    """Round one float32 to the bits of a float16 or a bfloat16."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        brain = builder.trunc(_to_bfloat16(builder, args[0], _I32), _I16)
+        return builder.select(
+            args[1], brain, builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), _I16)
+        )
+
+    return types.uint16(types.float32, types.boolean), emit
+
+
+@intrinsic
+def from_half(_typer: Any, _bits: Any, _is_bfloat: Any) -> Any:
+    """Return the float32 that the bits of a float16 or a bfloat16 stand for."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        brain = builder.bitcast(builder.shl(builder.zext(args[0], _I32), _I32(16)), ir.FloatType())
+        return builder.select(
+            args[1], brain, builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+        )
+
+    return types.float32(types.uint16, types.boolean), emit
 
 
 @intrinsic

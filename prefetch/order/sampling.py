@@ -15,6 +15,7 @@ import numpy as np
 
 from prefetch import derived
 from prefetch.errors import ConfigError
+from prefetch.native.draws import derived_seed
 from prefetch.native.jit import Array
 from prefetch.order.permutation import draw, permute
 from prefetch.order.shardwise import Windows
@@ -73,7 +74,8 @@ class Order:
         self.length, self._repeats = sampling.length, sampling.repeats
         self._parts = [part for part in sampling.parts if part.quota]
         self._shuffle, self._lanes = shuffle, lanes if window else 1
-        self._seeds = [_seed_of(seed, sampling.seed, i) for i in range(len(self._parts))]
+        combined = derived_seed(seed, sampling.seed, 0xD1342543DE82EF95)
+        self._seeds = [derived_seed(combined, number) for number in range(len(self._parts))]
         self._windows = []
         if window and shard_bounds is not None:
             if any(len(part.weights) for part in self._parts):
@@ -168,9 +170,3 @@ class Order:
             ends = max(0, low - origin), min(part.size, high - origin)
             yield from self._windows[number].ahead(cycle, place, *ends)
             at = origin + part.size
-
-
-def _seed_of(layer_seed: int, own_seed: int, part: int) -> int:
-    """Return a seed of each part's own, as the int64 that kernels take."""
-    bits = layer_seed + own_seed * 0xD1342543DE82EF95 + part * 0x9E3779B97F4A7C15
-    return (bits + 2**63) % 2**64 - 2**63

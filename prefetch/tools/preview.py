@@ -37,6 +37,7 @@ def preview(
     cells: list[tuple[Image.Image, str]] = []
     while len(cells) < count:
         data, labels = batch = layer.forward()
+        data = data[0] if isinstance(data, tuple) else data
         if not len(data):  # all its records were skipped
             continue
         if data.ndim != 4:

@@ -19,6 +19,18 @@ LAYOUTS = ("NCHW", "NHWC")
 
 Shape = tuple[int, int, int]  # channels, height, width
 
+# What is done to a sample once its whole batch is written. transform.cu must agree.
+FINISH = np.dtype(
+    [
+        ("noise", "i8"),  # the key of the noise that erases it; 0 to use `values`
+        ("erased", "i4", 4),  # top, left, bottom and right
+        ("values", "f4", 4),  # by channel; the last serves all further ones
+        ("swapped", "i4", 4),  # the box that it trades with its partner
+        ("weight", "f4"),  # its own share in a blend with its partner
+    ],
+    align=True,
+)
+
 
 @dataclass(frozen=True)
 class OutputFormat:
@@ -66,8 +78,10 @@ class Executor(Protocol):
         Returns the seconds spent waiting for the device, which more threads would not save.
         """
 
-    def seal(self, blob: Blob, kept: Sequence[int] | None) -> None:
-        """End the work on a blob: move the `kept` rows to its front, and blank the rest."""
+    def seal(
+        self, blob: Blob, kept: Sequence[int] | None, finishes: Array | None, shape: Shape
+    ) -> None:
+        """Move a written blob's `kept` rows to its front, finish them, and blank the rest."""
 
     def finish(self) -> None:
         """Wait until all that was asked for has been done."""

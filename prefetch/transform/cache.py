@@ -51,25 +51,24 @@ class PixelCache:
     _on_host: ClassVar[weakref.WeakSet[PixelCache]] = weakref.WeakSet()
 
     def __init__(
-        self, table: Array, arena: Slot, transform: Transform, train: bool, on_device: bool
+        self, table: Array, arena: Slot, fixed_resize: bool, train: bool, on_device: bool
     ) -> None:
         self.table, self._arena, self.on_device = table, arena, on_device
         self.capacity: int = arena.size
-        fixed_resize = not (transform.random_resized_crop or transform.resizes_at_random)
         self.rules = Rules(
             arena.address, arena.size, fixed_resize, fixed_resize and not train, on_device
         )
 
     @classmethod
     def in_device_memory(
-        cls, arena: Slot, records: int, transform: Transform, train: bool
+        cls, arena: Slot, records: int, fixed_resize: bool, train: bool
     ) -> PixelCache:
         """Return a cache of one rank, in memory of its GPU."""
-        return cls(np.zeros(_SLOTS + records, np.int64), arena, transform, train, on_device=True)
+        return cls(np.zeros(_SLOTS + records, np.int64), arena, fixed_resize, train, on_device=True)
 
     @classmethod
     def in_host_memory(
-        cls, budget: int | None, records: int, transform: Transform, train: bool,
+        cls, budget: int | None, records: int, fixed_resize: bool, train: bool,
         shared_name: str | None, local_ranks: int,
     ) -> PixelCache:  # fmt: skip
         """Return a cache that the machine's ranks share, or else this rank's share of one."""
@@ -88,7 +87,7 @@ class PixelCache:
         except OSError as error:
             raise ConfigError(f"no room for a cache of {budget:,} bytes: {error}") from error
         arena = Slot(whole, address_of(whole) + table, len(whole) - table)
-        cache = cls(whole[:table].view(np.int64), arena, transform, train, on_device=False)
+        cache = cls(whole[:table].view(np.int64), arena, fixed_resize, train, on_device=False)
         cls._on_host.add(cache)
         return cache
 

@@ -13,12 +13,14 @@ import numpy as np
 
 from prefetch.images.orientation import flips
 from prefetch.images.table import MAX_PIXELS, WINDOW, Images, Kind, Order
-from prefetch.native.draws import Operation, integer, sample_key
+from prefetch.native.draws import Operation, integer, sample_key, uniform
 from prefetch.native.jit import Array, Row, brief_kernel, helper, inlined, signed
 from prefetch.transform import geometry
 from prefetch.transform.filters import Filter, axes_of, needed_range
 from prefetch.transform.mean import Normalisation
 from prefetch.transform.spec import Transform
+
+LEFT_RIGHT, UPSIDE_DOWN = 1, 2
 
 PLAN = np.dtype(
     [
@@ -39,7 +41,7 @@ PLAN = np.dtype(
         ("filter", "u1"),
         ("shrink", "u1"),  # by how much the decoder has already reduced the picture
         ("in_floats", "u1"),  # whether the resize keeps fractions, as NVCaffe's does on raw records
-        ("flip", "u1"),
+        ("flip", "u1"),  # LEFT_RIGHT and UPSIDE_DOWN
         ("reverse", "u1"),  # whether the channels are written in the opposite order
         ("misfit", "u1"),
     ],
@@ -53,8 +55,18 @@ _RULES = np.dtype(
         *((name, "i8") for name in ("filter", "filter_up")),
         *((name, "i8", 2) for name in ("crop", "resize", "short_side", "mean_size")),
         *((name, "f8", 2) for name in ("crop_area", "crop_ratio", "long_ratio")),
-        *((name, "f8", 2) for name in ("stretch_y", "stretch_x")),
-        *((name, "?") for name in ("random_crop", "random_box", "random_size", "mirror")),
+        *((name, "f8", 2) for name in ("stretch_y", "stretch_x", "flip_odds")),
+        *(
+            (name, "?")
+            for name in (
+                "random_crop",
+                "random_box",
+                "random_size",
+                "needs_bytes",
+                "needs_colour",
+                "keeps_bytes",
+            )
+        ),
         *(
             (name, "?")
             for name in ("allow_upscale", "decoder_scaling", "bytes_only", "halves_to_even")
@@ -83,11 +95,12 @@ _CAUSES = {
     "but the mean or std_value is for {normalised_channels}",
     _Misfit.MEAN_SIZE: "the mean image is {mean_size[0]}x{mean_size[1]}, which fits neither the "
     "{resized_height}x{resized_width} image nor a crop of it",
-    _Misfit.UNKNOWN_ORDER: "a channel_order is asked for (every recipe asks for RGB), but raw "
+    _Misfit.UNKNOWN_ORDER: "a recipe, a channel_order or a colour augmentation is set, but raw "
     'records do not say which order they have: pass open_source(path, stored_order="BGR") for '
     "convert_imageset's databases or \"RGB\" for Caffe's CIFAR, or set stored_order in data_param",
-    _Misfit.NOT_BYTES: "the record holds floats, which dtype uint8 cannot",
-    _Misfit.NOT_COLOUR: "channel_order needs 3 channels, and the record has {channels}",
+    _Misfit.NOT_BYTES: "the record holds floats, and dtype uint8 and the augmentations need bytes",
+    _Misfit.NOT_COLOUR: "channel_order and colour augmentations need 3 channels, "
+    "and the record has {channels}",
 }
 
 
@@ -106,8 +119,6 @@ class Planner:
         self, transform: Transform, norm: Normalisation, *, train: bool, seed: int, bytes_only: bool
     ) -> None:
         self._rules = np.zeros(1, _RULES)
-        if transform.random_seed >= 0:
-            seed = transform.random_seed
         settings = {"seed": seed, "random_crop": train, "bytes_only": bytes_only}
         for name, value in {**settings, **_rules_of(transform, norm)}.items():
             self._rules[name] = value
@@ -115,13 +126,13 @@ class Planner:
     def draw(self, images: Images, epochs: Array, positions: Array) -> Plans:
         """Plan each probed image, and fail those that the transform does not fit."""
         plans, windows = np.zeros(len(epochs), PLAN), np.zeros(len(epochs), WINDOW)
-        uniform = _draw_plans(images.rows, epochs, positions, self._rules, plans, windows)
-        if not uniform:
+        is_uniform = _draw_plans(images.rows, epochs, positions, self._rules, plans, windows)
+        if not is_uniform:
             rules = {name: self._rules[0][name] for name in ("normalised_channels", "mean_size")}
             for row in np.flatnonzero(plans["misfit"]).tolist():
                 plan = dict(zip(PLAN.names or (), plans[row].item(), strict=True))
                 images.fail(row, _CAUSES[plan["misfit"]].format(**plan, **rules))
-        return Plans(plans, windows, uniform)
+        return Plans(plans, windows, is_uniform)
 
 
 def _rules_of(t: Transform, norm: Normalisation) -> dict[str, object]:
@@ -137,7 +148,10 @@ def _rules_of(t: Transform, norm: Normalisation) -> dict[str, object]:
         return [1.0 if bound is None else bound for bound in bounds]
 
     return {
-        **{name: getattr(t, name) for name in ("pad", "crop", "mirror", "resize_shorter")},
+        **{name: getattr(t, name) for name in ("pad", "crop", "needs_colour", "resize_shorter")},
+        "flip_odds": (t.mirror_prob * t.mirror, t.vertical_flip_prob),
+        "needs_bytes": t.has_steps,
+        "keeps_bytes": bool(t.has_steps or t.function),
         **{name: getattr(t, name) for name in ("crop_area", "crop_ratio", "allow_upscale")},
         "order": Order[t.channel_order or "UNKNOWN"],
         "decoded_channels": 1 if t.force_gray else 3 if colour else 0,
@@ -162,11 +176,11 @@ def _rules_of(t: Transform, norm: Normalisation) -> dict[str, object]:
 def _draw_plans(
     images: Array, epochs: Array, positions: Array, all_rules: Array, plans: Array, windows: Array
 ) -> bool:
-    rules, first, uniform = all_rules[0], plans[0], True
+    rules, first, is_uniform = all_rules[0], plans[0], True
     for i in range(len(images)):
         image, plan = images[i], plans[i]
         if image.kind == Kind.BROKEN:
-            uniform = False
+            is_uniform = False
             continue
         misfit = _plan_channels(image, plan, rules)
         if misfit == _Misfit.NONE:
@@ -176,9 +190,9 @@ def _draw_plans(
         plan.misfit = misfit.value
         if misfit == _Misfit.NONE and image.kind >= Kind.ENCODED:
             plan_window(plan, windows[i])
-        uniform &= misfit == _Misfit.NONE and plan.channels == first.channels
-        uniform &= plan.height == first.height and plan.width == first.width
-    return uniform
+        is_uniform &= misfit == _Misfit.NONE and plan.channels == first.channels
+        is_uniform &= plan.height == first.height and plan.width == first.width
+    return is_uniform
 
 
 @inlined
@@ -187,13 +201,14 @@ def _plan_channels(image: Row, plan: Row, rules: Row) -> _Misfit:
     plan.channels = rules.decoded_channels if decoded and rules.decoded_channels else image.channels
     if rules.normalised_channels not in (0, signed(plan.channels)):
         return _Misfit.CHANNELS
-    if rules.order != Order.UNKNOWN and plan.channels > 1:
+    if (rules.order != Order.UNKNOWN or rules.needs_colour) and plan.channels > 1:
         if plan.channels != 3:
             return _Misfit.NOT_COLOUR
         if image.order == Order.UNKNOWN:
             return _Misfit.UNKNOWN_ORDER
-        plan.reverse = image.order != rules.order
-    return _Misfit.NOT_BYTES if rules.bytes_only and image.kind == Kind.FLOATS else _Misfit.NONE
+        plan.reverse = rules.order != Order.UNKNOWN and image.order != rules.order
+    needs_bytes = rules.bytes_only or rules.needs_bytes
+    return _Misfit.NOT_BYTES if needs_bytes and image.kind == Kind.FLOATS else _Misfit.NONE
 
 
 @inlined
@@ -224,7 +239,8 @@ def _plan_resize(image: Row, plan: Row, rules: Row, epoch: int, position: int) -
             upside_down, mirrored = flips(image.orientation)
             plan.box_top += -image.height % plan.shrink * upside_down
             plan.box_left += -image.width % plan.shrink * mirrored
-        plan.in_floats = rules.random_size and image.kind == Kind.BYTES and not rules.bytes_only
+        may_widen = not (rules.bytes_only or rules.keeps_bytes)
+        plan.in_floats = rules.random_size and image.kind == Kind.BYTES and may_widen
     return _Misfit.NONE
 
 
@@ -244,8 +260,10 @@ def _plan_crop(plan: Row, rules: Row, epoch: int, position: int) -> _Misfit:
     else:
         top, left = spare_y // 2, spare_x // 2
     plan.top, plan.left = top - rules.pad, left - rules.pad
-    if rules.mirror:
-        plan.flip = integer(sample_key(rules.seed, epoch, position, Operation.MIRROR), 0, 0, 1)
+    for axis, operation in ((0, Operation.MIRROR), (1, Operation.VERTICAL_FLIP)):
+        if rules.flip_odds[axis]:
+            draw = uniform(sample_key(rules.seed, epoch, position, operation), 0, 0.0, 1.0)
+            plan.flip |= (draw >= 1 - rules.flip_odds[axis]) << axis
     mean_height, mean_width = rules.mean_size[0], rules.mean_size[1]
     if mean_height == plan.resized_height and mean_width == plan.resized_width:
         plan.mean_top, plan.mean_left = plan.top, plan.left

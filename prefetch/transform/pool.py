@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _SLACK = 1 << 20  # a kept batch holds its whole slot, so a small one gets no slot much larger
+_MOST_PASSES = 64
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class Slot:
     address: int
     size: int
     streams: dict[int, Any] = field(default_factory=dict)  # that may still have work queued on it
+    passed_over: int = 0
     free_after: list[Any] = field(default_factory=list)  # the release fence: events on those
 
 
@@ -43,9 +45,12 @@ class Pool:
     """
 
     def __init__(
-        self, new_slot: Callable[[int], Slot], fence: Callable[[Slot], None] | None = None
+        self,
+        new_slot: Callable[[int], Slot],
+        fence: Callable[[Slot], None] | None = None,
+        reuses: bool = True,
     ) -> None:
-        self._new_slot, self._fence = new_slot, fence
+        self._new_slot, self._fence, self._reuses = new_slot, fence, reuses
         self._slots: list[weakref.ref[Slot]] = []
         self._idle: deque[Slot] = deque()
         self.most_idle = 0
@@ -53,17 +58,21 @@ class Pool:
     def lease(self, size: int) -> Lease:
         """Return the lease on a slot of at least this many bytes."""
         with contextlib.suppress(IndexError):
-            while True:
+            for _ in range(len(self._idle)):
                 slot = self._idle.popleft()  # the oldest, whose last user is likeliest to be done
                 if size <= slot.size <= 2 * size + _SLACK and len(self._idle) < self.most_idle:
+                    slot.passed_over = 0
                     return Lease(slot, self)
+                slot.passed_over += 1
+                if slot.passed_over < _MOST_PASSES and len(self._idle) < self.most_idle:
+                    self._idle.append(slot)  # it may suit another view
         slot = self._new_slot(size)
         self._slots.append(weakref.ref(slot, self._slots.remove))
         return Lease(slot, self)
 
     def take_back(self, slot: Slot) -> None:
         """Keep a slot that nothing refers to any more, if there is room."""
-        if len(self._idle) < self.most_idle and not sys.is_finalizing():
+        if self._reuses and len(self._idle) < self.most_idle and not sys.is_finalizing():
             if self._fence:
                 self._fence(slot)
             self._idle.append(slot)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from prefetch import checks
 from prefetch.errors import ConfigError
+from prefetch.transform.augment import settings
+from prefetch.transform.augment.settings import Augmentations
 
 log = logging.getLogger("prefetch")
 
@@ -30,11 +33,12 @@ _CHOICES = {
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Transform:
+class Transform(Augmentations):
     """What to do to each image. The fields are those of a prototxt's `transform_param`.
 
-    The steps run in this order: decode, resize, pad, crop, mirror, and then
-    `(pixel - mean) * scale / std_value` in 0..255 units. docs/transforms.md describes each field.
+    The steps run in this order: decode, resize, pad, crop, flip, augment,
+    `(pixel - mean) * scale / std_value` in 0..255 units, erase, and mix. docs/transforms.md and
+    docs/augmentations.md describe each field.
     """
 
     # Decoding
@@ -79,6 +83,12 @@ class Transform:
     scale: float = 1.0
     std_value: float | Sequence[float] = ()
 
+    views: int = 1
+    """How many differently drawn outputs each record gives, from one decode."""
+
+    size_schedule: Mapping[int, int] | Sequence[tuple[int, int]] = ()
+    """The output's side from each of some epochs on."""
+
     # NVCaffe keeps these layer settings here
     random_seed: int = -1
     use_gpu_transform: bool = False
@@ -95,6 +105,9 @@ class Transform:
                 object.__setattr__(self, field.name, value)
         self._check_pairs()
         self._check_resize()
+        settings.check_together(self.changes())
+        for _, side in dict(self.size_schedule).items():
+            self.scaled(side, self.side)
 
     def __repr__(self) -> str:
         return f"Transform({', '.join(f'{k}={v!r}' for k, v in self.changes().items())})"
@@ -108,6 +121,22 @@ class Transform:
     def crop(self) -> tuple[int, int]:
         """The crop's height and width; zeros if there is none."""
         return self.crop_size or self.crop_h, self.crop_size or self.crop_w
+
+    @property
+    def side(self) -> int:
+        """The height that the crop or resize gives every output; 0 if they fix none."""
+        return self.crop[0] or self.random_resized_crop or (*checks.several(self.resize), 0)[0]
+
+    def scaled(self, size: int, was: int) -> Transform:
+        """Return the transform whose resize and crop are larger by `size / was`."""
+        if not was or self.resizes_at_random:
+            raise ConfigError(
+                "a new size needs a crop or a resize, other than NVCaffe's, to change"
+            )
+        names = ("crop_size", "crop_h", "crop_w", "resize_shorter", "random_resized_crop")
+        sides: dict[str, Any] = {name: getattr(self, name) * size // was for name in names}
+        sides["resize"] = [side * size // was for side in checks.several(self.resize)]
+        return dataclasses.replace(self, **sides, size_schedule=())
 
     @property
     def normalises(self) -> bool:
@@ -178,9 +207,36 @@ class Transform:
                 log.warning("%s has no effect: it belongs to NVCaffe's random resize", name)
 
 
+def _schedule(value: Any) -> tuple[tuple[int, int], ...]:
+    try:
+        pairs = dict(
+            (e["epoch"], e["size"]) if isinstance(e, dict) else e
+            for e in getattr(value, "items", lambda: value)()
+        )
+    except (TypeError, ValueError, KeyError):
+        raise ConfigError(
+            f"size_schedule must give a size for each of some epochs, not {value!r}"
+        ) from None
+    return tuple(
+        sorted(
+            (
+                checks.whole_number("an epoch", epoch, 0),
+                checks.whole_number("a size", size, 1, MAX_SIDE),
+            )
+            for epoch, size in pairs.items()
+        )
+    )
+
+
 def _checked(field: dataclasses.Field[object], value: object) -> object:
     """Return one field's value in its normal form, which is hashable."""
     name = field.name
+    if name in settings.NAMES:
+        return settings.checked(name, value)
+    if name == "views":
+        return checks.whole_number(name, value, 1, 64)
+    if name == "size_schedule":
+        return _schedule(value)
     if name in _CHOICES:
         return checks.one_of(name, value, _CHOICES[name])
     if isinstance(field.default, bool):

@@ -240,6 +240,8 @@ def test_paths_are_found_from_the_working_folder_and_then_from_the_file(
         ("caffenet", (3, 256, 256), None),
         ("cifar10", (3, 32, 32), "cifar"),
         ("resnet50", (3, 60, 70), "imagenet"),
+        ("resnet101", (3, 60, 70), "imagenet"),
+        ("se_resnet50", (3, 60, 70), "imagenet"),
     ],
 )
 def test_the_ready_configs(tmp_path, config, shape, recipe, phase, use):
@@ -250,8 +252,15 @@ def test_the_ready_configs(tmp_path, config, shape, recipe, phase, use):
     ) as layer:
         data, _ = layer.forward()
     assert data.shape == layer.shape
+    changes = {
+        "resnet101": {"mean": (0.475, 0.451, 0.392), "std": (0.275, 0.267, 0.278)},
+        "se_resnet50": {"mean_value": (123.68, 116.78, 103.94), "std": None}
+        | ({"size": 256, "resize": 292} if use == "val" else {}),
+    }.get(config, {})
     if recipe:
-        assert np.array_equal(data, stream(source, 4, getattr(recipes, f"{recipe}_{use}")())[0])
+        assert np.array_equal(
+            data, stream(source, 4, getattr(recipes, f"{recipe}_{use}")(**changes))[0]
+        )
 
 
 def test_the_compiled_schema_is_current(tmp_path):

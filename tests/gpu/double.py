@@ -19,6 +19,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from prefetch.transform.backend import FINISH
 from prefetch.transform.cuda.pack import SAMPLE
 
 SHIM = Path(__file__).with_name("shim")
@@ -37,8 +38,9 @@ def compile_for_host(source):
         ]
         subprocess.run(["g++", *flags, *files], check=True)
         library = ctypes.CDLL(f"{folder}/kernel.so")
-    library.launch.argtypes = [ctypes.c_uint] * 3 + [ctypes.c_void_p] * 2 + [ctypes.c_int] * 4
-    assert library.sample_size() == SAMPLE.itemsize
+    for launch in (library.launch_transform, library.launch_finish):
+        launch.argtypes = [ctypes.c_uint] * 3 + [ctypes.c_void_p] * 2 + [ctypes.c_int] * 4
+    assert (library.sample_size(), library.finish_size()) == (SAMPLE.itemsize, FINISH.itemsize)
     return library
 
 
@@ -157,19 +159,17 @@ def make_cupy(devices=2, memory=1 << 30):
 
     class RawKernel:
         def __init__(self, source, name, options):
-            self.source = source
+            self.source, self.name = source, name
 
         def compile(self):
-            self.library = compile_for_host(self.source)
+            self.launch = getattr(compile_for_host(self.source), f"launch_{self.name}")
 
         def __call__(self, grid, block, arguments):
             assert [type(each) for each in arguments] == [np.uint64] * 2 + [np.int32] * 4
             assert current_stream().of_worker
             assert min(grid) > 0
             world.calls["launches"] += 1
-            current_stream().enqueue(
-                lambda: self.library.launch(*grid, *block, *map(int, arguments))
-            )
+            current_stream().enqueue(lambda: self.launch(*grid, *block, *map(int, arguments)))
 
     class ndarray:  # noqa: N801
         def __init__(self, shape, dtype, memptr):

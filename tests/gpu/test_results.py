@@ -126,3 +126,38 @@ def test_a_large_sample_and_one_of_many_channels(cupy):
         assert_same_on_both(
             Memory([rng.integers(0, 256, shape, np.uint8)]), 1, Transform(scale=0.5)
         )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_augmentations_give_the_cpus_bytes(cupy, seed, jpeg_database):
+    rng, dtype = np.random.default_rng(seed), ["float32", "float16", "bfloat16", "uint8"][seed % 4]
+    choices = [
+        {"vertical_flip_prob": 0.5},
+        {"trivial_augment": True, "hue": 0.2, "blur_prob": 0.5},
+        {"function": lambda image, generator: generator.permuted(image, axis=0)},
+        {
+            "erase_prob": 0.7,
+            **({"erase_value": [1, 2, 300]} if seed % 2 else {"erase_noise": True}),
+        },
+        {"mixup_alpha": 1, "cutmix_alpha": 1, "num_classes": 24},
+    ]
+    settings = {
+        name: value for each in choices if rng.random() < 0.7 for name, value in each.items()
+    }
+    transform = recipes.imagenet_train(
+        21, **settings, **({"mean": None, "std": None} if dtype == "uint8" else {})
+    )
+    form = {"dtype": dtype, "layout": str(rng.choice(["NCHW", "NHWC"])), "last_batch": "pad"}
+    assert_same_on_both(jpeg_database, 7, transform, **form, on_gpu={"threads": 3})
+
+
+def test_views_and_a_size_schedule(cupy, jpeg_database):
+    first = recipes.imagenet_train(24, erase_prob=0.5, size_schedule={1: 36})
+    transforms = [first, recipes.imagenet_train(8, views=2)]
+    with (
+        DataLayer(jpeg_database, 8, transforms) as host,
+        DataLayer(jpeg_database, 8, transforms, device="cuda", device_cache=1 << 24) as device,
+    ):
+        for _ in range(7):
+            for expected, found in zip(host.forward().data, device.forward().data, strict=True):
+                assert np.array_equal(found.get(), expected)

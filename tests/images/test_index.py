@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from prefetch import derived, recipes, tools
+from prefetch import derived, limits, recipes, tools
 from prefetch.images.jpeg.index import SeekIndex
 from tests.support import Memory, stream
 
@@ -90,4 +90,6 @@ def test_the_least_recently_used_index_makes_way(jpegs, monkeypatch):
     names = {path.stem for path in derived.folder().iterdir()}
     assert "f" in names
     assert "a" not in names
-    assert sum(path.stat().st_size for path in derived.folder().iterdir()) <= derived.capacity()
+    assert (
+        sum(path.stat().st_size for path in derived.folder().iterdir()) <= limits.CACHE_BYTES.value
+    )

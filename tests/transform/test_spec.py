@@ -9,7 +9,9 @@ from prefetch.transform.mean import read_mean
 
 def test_python_and_prototxt_are_one_vocabulary():
     schema = proto.LayerParameter().transform_param.DESCRIPTOR.fields_by_name
-    assert {field.name for field in dataclasses.fields(Transform)} - {"phase"} == set(schema)
+    assert {field.name for field in dataclasses.fields(Transform)} - {"phase", "function"} == set(
+        schema
+    )
 
 
 def test_it_is_frozen_hashable_and_in_normal_form():

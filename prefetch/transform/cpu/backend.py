@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,8 @@ from prefetch import machine
 from prefetch.images.table import Images, Kind
 from prefetch.native.jit import Array, address_of, brief_kernel
 from prefetch.native.scratch import Scratch
-from prefetch.transform.backend import Blob, OutputFormat
+from prefetch.transform.backend import Blob, OutputFormat, Shape
+from prefetch.transform.cpu.finish import finish_blob
 from prefetch.transform.cpu.library_resize import resize_with_libraries
 from prefetch.transform.cpu.resample import is_compiled, resample_images
 from prefetch.transform.cpu.write import Constants, Output, write_samples
@@ -29,9 +30,10 @@ class CpuBackend:
 
     name, thread_bytes = "cpu", 0
 
-    def __init__(self, output: OutputFormat) -> None:
+    def __init__(self, output: OutputFormat, allocate: Callable[[int], Slot] | None) -> None:
+        """Memory from `allocate` is never reused, as its own allocator knows when that is safe."""
         self._dtype = output.numpy_dtype
-        self.pool = Pool(_host_slot)
+        self.pool = Pool(allocate or _host_slot, reuses=not allocate)
 
     def bind_thread(self) -> None:
         """Do nothing, as every thread can use the CPU."""
@@ -96,12 +98,17 @@ class CpuExecutor:
             self._tiles.run(partial(write_samples, images.rows, plans, self._constants, like))
         return 0.0
 
-    def seal(self, blob: Blob, kept: Sequence[int] | None) -> None:
-        """Move the kept rows to the front, and blank the rest."""
+    def seal(
+        self, blob: Blob, kept: Sequence[int] | None, finishes: Array | None, shape: Shape
+    ) -> None:
+        """Move the kept rows to the front, finish them, and blank the rest."""
         if kept is not None:
             rows = _as_array(blob, (blob.shape[0], blob.sample_bytes), 1)
             rows[: len(kept)] = rows[list(kept)]
             rows[len(kept) :] = 0
+        if finishes is not None:
+            form = self._constants.channels_last, self._constants.output
+            finish_blob(finishes, blob.lease.slot.address, shape, *form)
 
     def finish(self) -> None:
         """Return at once, as nothing is ever queued."""

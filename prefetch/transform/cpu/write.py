@@ -15,6 +15,7 @@ from prefetch.images.table import Kind
 from prefetch.native import simd
 from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed, start_of, view
 from prefetch.native.scratch import aligned
+from prefetch.transform.plan import LEFT_RIGHT, UPSIDE_DOWN
 
 LANES = 16
 _TILE_PIXELS = 16384
@@ -61,7 +62,7 @@ def _arrange(
     image: Row, channel: int, top: int, left: int, rows: int, plan: Row, fill: Any, tile: Array
 ) -> None:
     """Copy a window of one channel into `tile`, with `fill` wherever it overhangs the image."""
-    width, flip = signed(plan.width), plan.flip != 0
+    width, flip = signed(plan.width), plan.flip & LEFT_RIGHT != 0
     first_x, first_y = max(0, -left), max(0, -top)
     count = min(width, image.width - left) - first_x
     last_y = min(rows, image.height - top)
@@ -71,20 +72,23 @@ def _arrange(
     stride, row_stride = image.pixel_stride, image.row_stride
     address = image.address + channel * image.channel_stride
     address += (top + first_y) * row_stride + (left + first_x) * stride
-    at = first_y * width + (width - first_x - count if flip else first_x)
+    at, step = first_y * width, width
+    if plan.flip & UPSIDE_DOWN:
+        at, step = (rows - 1 - first_y) * width, -width
+    at += width - first_x - count if flip else first_x
     if count >= LANES and stride == tile.itemsize:
         for y in range(last_y - first_y):
             row = view(address + y * row_stride, count, tile.dtype)
-            _copy_row(row, 1, count, flip, tile, at + y * width)
+            _copy_row(row, 1, count, flip, tile, at + y * step)
     elif count >= LANES and stride == 3 * tile.itemsize:
         for y in range(last_y - first_y):
             row = view(address + y * row_stride, 3 * count - 2, tile.dtype)
-            _copy_row(row, 3, count, flip, tile, at + y * width)
+            _copy_row(row, 3, count, flip, tile, at + y * step)
     else:
         for y in range(last_y - first_y):
             for x in range(count):
                 pixel = view(address + y * row_stride + x * stride, 1, tile.dtype)
-                to = at + y * width + (count - 1 - x if flip else x)
+                to = at + y * step + (count - 1 - x if flip else x)
                 simd.store(tile, to, simd.read(pixel, 0, tile.dtype))
 
 
@@ -219,10 +223,11 @@ def write_samples(
         for y in range(0, height, band):
             rows = min(band, height - y)
             length = rows * plan.width * channels // runs
-            top, left = plan.top - image.top + y, plan.left - image.left
+            from_y = height - y - rows if plan.flip & UPSIDE_DOWN else y
+            top, left = plan.top - image.top + from_y, plan.left - image.left
             first = _band(image, top, left, rows, plan, like, channels_last, tiles)
             if len(mean_image):
-                top, left, fill = plan.mean_top + y, plan.mean_left + 0, constants.mean_fill
+                top, left, fill = plan.mean_top + from_y, plan.mean_left + 0, constants.mean_fill
                 _band(mean_image[0], top, left, rows, plan, fill, channels_last, mean_tiles)
             after, next_y = (i, y + rows) if y + rows < height else (min(i + 1, len(images) - 1), 0)
             for run in range(runs):

@@ -59,7 +59,7 @@ class Gpu:
         self.number = number
         self.cupy = _import_cupy()
         self.runtime = self.cupy.cuda.runtime
-        self._kernels: dict[OutputFormat, Any] = {}
+        self._kernels: dict[tuple[OutputFormat, str], Any] = {}
         self._staged = threading.local()
         self.thread_bytes = 0
 
@@ -131,11 +131,11 @@ class Gpu:
         event.record(stream)
         return event
 
-    def kernel(self, output: OutputFormat) -> Any:
-        """Return the compiled kernel for an output format."""
-        if output not in self._kernels:
-            kernel = self.cupy.RawKernel(kernel_source(output), "transform", COMPILER_OPTIONS)
+    def kernel(self, output: OutputFormat, name: str) -> Any:
+        """Return one of the kernels, compiled for an output format."""
+        if (output, name) not in self._kernels:
+            kernel = self.cupy.RawKernel(kernel_source(output), name, COMPILER_OPTIONS)
             with self.current():
                 kernel.compile()
-            self._kernels[output] = kernel
-        return self._kernels[output]
+            self._kernels[output, name] = kernel
+        return self._kernels[output, name]

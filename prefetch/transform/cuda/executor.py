@@ -14,7 +14,7 @@ import numpy as np
 from prefetch.images.table import Images, Kind
 from prefetch.native.jit import Array, array_at
 from prefetch.native.scratch import Scratch, kept_by_this_thread
-from prefetch.transform.backend import Blob, OutputFormat
+from prefetch.transform.backend import Blob, OutputFormat, Shape
 from prefetch.transform.cpu.backend import survey
 from prefetch.transform.cpu.library_resize import resize_with_libraries
 from prefetch.transform.cpu.write import Constants, Output, write_samples
@@ -30,6 +30,10 @@ _LABEL_ALIGNMENT = 256
 def label_offset(data_bytes: int) -> int:
     """Return where in a blob's slot its labels start."""
     return -(-data_bytes // _LABEL_ALIGNMENT) * _LABEL_ALIGNMENT
+
+
+def _blocks_for(pixels: int) -> int:
+    return min(_MOST_BLOCKS, max(1, math.ceil(pixels / (_BLOCK * _PIXELS_PER_THREAD))))
 
 
 def _plain_copy(element: type, output: Output) -> tuple[Constants, Array]:
@@ -82,11 +86,13 @@ class CudaExecutor:
     """The host waits only to reuse a staging slot, whose copy has as a rule long finished."""
 
     def __init__(self, gpu: Gpu, output: OutputFormat, norm: Normalisation) -> None:
-        self._gpu, self._kernel = gpu, gpu.kernel(output)
+        self._gpu = gpu
+        self._kernel, self._finish_kernel = (gpu.kernel(output, n) for n in ("transform", "finish"))
         self._tiles = Scratch()
         # Two, so that one is being filled while the other is being copied.
         self._pixels = deque(_Staging(gpu, twinned=True) for _ in range(2))
         self._labels: deque[_Staging] = deque()
+        self._finishes: deque[_Staging] = deque()
         lanes = max(1, norm.channels)
         vectors = [
             np.broadcast_to(v, lanes) for v in (norm.means, norm.factors, norm.mean_of_padding)
@@ -116,16 +122,19 @@ class CudaExecutor:
                     self._tiles.run(partial(write_samples, sources.rows, copies, *settings))
             self._upload(staging.device, staging.host, size)
             self._take_over(blobs)  # after the copy, which need not wait for the consumer
-            blocks = min(_MOST_BLOCKS, max(1, math.ceil(pixels / (_BLOCK * _PIXELS_PER_THREAD))))
             addresses = np.uint64(staging.device), np.uint64(self._constants.address)
-            self._kernel((count, blocks), (_BLOCK,), (*addresses, np.int32(count), *self._sizes))
+            self._kernel(
+                (count, _blocks_for(pixels)), (_BLOCK,), (*addresses, np.int32(count), *self._sizes)
+            )
             done = staging.busy_until = gpu.mark(stream)
         for blob in blobs:
             blob.ready_after.append(done)
         return blocked
 
-    def seal(self, blob: Blob, kept: Sequence[int] | None) -> None:
-        """Join the streams that wrote a blob, close its gaps, and send its labels."""
+    def seal(
+        self, blob: Blob, kept: Sequence[int] | None, finishes: Array | None, shape: Shape
+    ) -> None:
+        """Join the streams that wrote a blob, close its gaps, finish it, and send its labels."""
         gpu, stream, runtime = self._gpu, self._stream, self._gpu.runtime
         address, each = blob.lease.slot.address, blob.sample_bytes
         with gpu.current():
@@ -141,20 +150,32 @@ class CudaExecutor:
                         )
                 blank = (blob.shape[0] - len(kept)) * each
                 runtime.memsetAsync(address + len(kept) * each, 0, blank, stream.ptr)
-            staging = None
+            used = []
+            if finishes is not None:
+                used.append(self._staged(self._finishes, finishes, twinned=True))
+                self._upload(used[-1].device, used[-1].host, finishes.nbytes)
+                addresses = np.uint64(used[-1].device), np.uint64(address)
+                grid = ((len(finishes) + 1) // 2, _blocks_for(shape[1] * shape[2]))
+                with stream:
+                    self._finish_kernel(
+                        grid, (_BLOCK,), (*addresses, *map(np.int32, (len(finishes), *shape)))
+                    )
             if blob.labels is not None and blob.labels.size:
-                # A job may seal many small batches in a row, and none should wait for another.
-                if not self._labels or self._labels[-1].is_busy():
-                    self._labels.append(_Staging(gpu, twinned=False))
-                self._labels.rotate()
-                staging = self._labels[0]
-                staging.grow(blob.labels.nbytes)
-                staging.array(blob.labels.size, blob.labels.dtype)[:] = blob.labels.ravel()
+                used.append(self._staged(self._labels, blob.labels, twinned=False))
                 blob.labels_at = label_offset(blob.shape[0] * each)
-                self._upload(address + blob.labels_at, staging.host, blob.labels.nbytes)
+                self._upload(address + blob.labels_at, used[-1].host, blob.labels.nbytes)
             blob.ready_after = [gpu.mark(stream)]
-            if staging:
+            for staging in used:
                 staging.busy_until = blob.ready_after[0]
+
+    def _staged(self, ring: deque[_Staging], values: Array, twinned: bool) -> _Staging:
+        # A job may seal many small batches in a row, and none should wait for another.
+        if not ring or ring[-1].is_busy():
+            ring.append(_Staging(self._gpu, twinned))
+        ring.rotate()
+        ring[0].grow(values.nbytes)
+        ring[0].array(values.size, values.dtype)[:] = values.ravel()
+        return ring[0]
 
     def finish(self) -> None:
         """Wait for everything on this stream."""

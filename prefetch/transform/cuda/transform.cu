@@ -1,4 +1,5 @@
 // Carries out the plans of one slice: resample, pad, crop, mirror, reorder, normalise, convert.
+// A second kernel erases and mixes a finished batch.
 //
 // The host has worked out all geometry and filter weights, and the arithmetic is the CPU back
 // end's, so the two agree to the bit. OUTPUT (write.Output) and CHANNELS_LAST are defined first.
@@ -88,8 +89,9 @@ extern "C" __global__ void transform(const Sample* __restrict__ samples,
   const int pixels = s.height * s.width;
   const int step = gridDim.y * blockDim.x;
   for (int p = blockIdx.y * blockDim.x + threadIdx.x; p < pixels; p += step) {
-    const int row = p / s.width, written_column = p - row * s.width;
-    const int column = s.flip ? s.width - 1 - written_column : written_column;
+    const int written_row = p / s.width, written_column = p - written_row * s.width;
+    const int row = s.flip & 2 ? s.height - 1 - written_row : written_row;
+    const int column = s.flip & 1 ? s.width - 1 - written_column : written_column;
     const int y = s.top + row, x = s.left + column;
     const int mean_y = s.mean_top + row, mean_x = s.mean_left + column;
     const bool inside = y >= 0 && y < s.kept_height && x >= 0 && x < s.kept_width;
@@ -104,6 +106,72 @@ extern "C" __global__ void transform(const Sample* __restrict__ samples,
       const float value = ((inside ? pixel(s, stored, y, x) : 0.0f) - mean) * constants[lanes + lane];
       put(s.target, CHANNELS_LAST ? static_cast<long long>(p) * s.channels + c
                                   : static_cast<long long>(c) * pixels + p, value);
+    }
+  }
+}
+
+// Finish is laid out as FINISH in backend.py. Boxes are top, left, bottom and right.
+struct Finish {
+  unsigned long long noise;
+  int erased[4];
+  float values[4];
+  int swapped[4];
+  float weight;
+};
+
+__device__ inline float get(const void* source, long long at) {
+#if OUTPUT == 0
+  return static_cast<const byte*>(source)[at];
+#elif OUTPUT == 1
+  return static_cast<const float*>(source)[at];
+#elif OUTPUT == 2
+  return __half2float(static_cast<const __half*>(source)[at]);
+#else
+  return __uint_as_float(static_cast<unsigned>(static_cast<const unsigned short*>(source)[at]) << 16);
+#endif
+}
+
+__device__ inline void put_rounded(void* target, long long at, float value) {
+  put(target, at, OUTPUT ? value : (value < 0.0f ? 0.0f : value > 255.0f ? 255.0f : value) + 0.5f);
+}
+
+__device__ inline bool within(const int* box, int y, int x) {
+  return y >= box[0] && x >= box[1] && y < box[2] && x < box[3];
+}
+
+// The same hash and sum as cpu/finish.py.
+__device__ inline float erasure(const Finish& f, int channel, long long number) {
+  if (!f.noise) return f.values[channel < 3 ? channel : 3];
+  unsigned long long bits = f.noise + (number + 1) * 0x9E3779B97F4A7C15ull;
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ull;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EBull;
+  bits ^= bits >> 31;
+  const int total = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48);
+  return static_cast<float>(total - 131070) * 2.6429e-5f;
+}
+
+// Each thread has a pixel of one sample and of its partner, so nothing is read after another wrote.
+extern "C" __global__ void finish(const Finish* __restrict__ rows, void* blob, int count,
+                                  int channels, int height, int width) {
+  const int first = blockIdx.x, second = count - 1 - first;
+  if (first > second) return;
+  const Finish &ours = rows[first], &theirs = rows[second];
+  const int pixels = height * width, step = gridDim.y * blockDim.x;
+  const long long size = static_cast<long long>(channels) * pixels;
+  for (int p = blockIdx.y * blockDim.x + threadIdx.x; p < pixels; p += step) {
+    const int y = p / width, x = p - y * width;
+    const float own = within(ours.swapped, y, x) ? 0.0f : ours.weight, other = 1.0f - own;
+    for (int c = 0; c < channels; ++c) {
+      const long long number = static_cast<long long>(c) * pixels + p;
+      const long long at = CHANNELS_LAST ? static_cast<long long>(p) * channels + c : number;
+      const long long a = first * size + at, b = second * size + at;
+      if (within(ours.erased, y, x)) put_rounded(blob, a, erasure(ours, c, number));
+      if (within(theirs.erased, y, x)) put_rounded(blob, b, erasure(theirs, c, number));
+      if (own == 1.0f || first == second) continue;
+      const float one = get(blob, a), two = get(blob, b);
+      const bool swaps = ours.weight == 1.0f;
+      put_rounded(blob, a, swaps ? two : one * own + two * other);
+      put_rounded(blob, b, swaps ? one : two * own + one * other);
     }
   }
 }
