@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu format schema clean
+.PHONY: demo test fuzz soak gpu format schema clean
 
 demo: .venv/installed
 	$(BIN)/prefetch demo
@@ -11,6 +11,16 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+# The long forms of two tests. See docs/reliability.md.
+INPUTS ?= 100000
+fuzz: .venv/installed-dev
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$$(mktemp -d) $(BIN)/python -m tests.reliability.fuzz $(INPUTS) $(TARGETS)
+
+LAYERS ?= 10000
+MINUTES ?= 20
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.reliability.soak $(LAYERS) $(MINUTES)
 
 # On a machine with a GPU: make gpu DATA=folder [CUDA=13]. See docs/gpu.md.
 CUDA ?= 12

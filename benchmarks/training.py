@@ -28,7 +28,8 @@ def ratio(first, second, rounds):
     pairs = [(first(), second()) for _ in range(rounds)]
     ratios = sorted(a / b for a, b in pairs)
     a, b = (statistics.median(rates) for rates in zip(*pairs, strict=True))
-    return f"{a:,.0f} against {b:,.0f}: {statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+    return f"{a:,.0f} against {b:,.0f}: {statistics.median(ratios):.2f}x ({spread})"
 
 
 def torch(args):

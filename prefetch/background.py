@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Generator
 from concurrent import futures
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -14,6 +18,7 @@ from prefetch.errors import PrefetchError
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
+_PATIENT_SECONDS, _HASTY_SECONDS = 5.0, 0.3
 _this_thread = threading.local()
 
 
@@ -57,7 +62,7 @@ def start(work: Callable[[], Result], unwanted: Callable[[], bool]) -> futures.F
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="prefetch-fetcher", daemon=True).start()
+    threading.Thread(target=run, name="prefetch-background", daemon=True).start()
     return future
 
 
@@ -65,26 +70,57 @@ def in_parallel(
     length: int, chunk: int, threads: int, make_work: Callable[[], Callable[[range], Result]]
 ) -> Generator[Result, None, None]:
     """Yield the result for each chunk of `range(length)`, in order. Each thread makes a worker."""
-    local, abandoned = threading.local(), threading.Event()
+    tasks: SimpleQueue[tuple[range, futures.Future[Result]] | None] = SimpleQueue()
+    abandoned, ahead = threading.Event(), deque[futures.Future[Result]]()
 
-    def run(first: int) -> Result:
-        if not hasattr(local, "work"):
-            stop_when(abandoned.is_set)
-            local.work = make_work()
-        result: Result = local.work(range(first, min(length, first + chunk)))
-        return result
+    def run() -> None:
+        work = None
+        while (task := tasks.get()) and not abandoned.is_set():
+            try:
+                work = work or make_work()
+                task[1].set_result(work(task[0]))
+            except BaseException as error:
+                task[1].set_exception(error)
 
-    with futures.ThreadPoolExecutor(threads, "prefetch-pass") as pool:
-        ahead = []
-        try:
-            for first in range(0, length, chunk):
-                ahead.append(pool.submit(run, first))
-                if len(ahead) > 2 * threads:
-                    yield ahead.pop(0).result()
-            yield from (future.result() for future in ahead)
-        finally:
-            abandoned.set()
-            pool.shutdown(cancel_futures=True)
+    workers = [start(run, abandoned.is_set) for _ in range(min(threads, -(-length // chunk)))]
+    try:
+        for first in range(0, length, chunk):
+            ahead.append(futures.Future())
+            tasks.put((range(first, min(length, first + chunk)), ahead[-1]))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        abandoned.set()
+        for _ in workers:
+            tasks.put(None)
+        futures.wait(workers, _HASTY_SECONDS)
+
+
+def patience() -> float:
+    """Return how long to wait for threads to end. One stuck on a dead disk is left behind."""
+    errors = sys.exc_info()[1], getattr(sys, "last_value", None)
+    is_interrupted = any(isinstance(error, KeyboardInterrupt) for error in errors)
+    return _HASTY_SECONDS if is_interrupted else _PATIENT_SECONDS
+
+
+class ProcessLock:
+    """A lock that a forked or spawned process gets afresh, whoever held it."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __enter__(self) -> None:
+        lock = self._locks.setdefault(os.getpid(), threading.Lock())
+        while not lock.acquire(timeout=_POLL_SECONDS):
+            check_stop()
+
+    def __exit__(self, *_exception: object) -> None:
+        self._locks[os.getpid()].release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessLock, ()
 
 
 def progress_bar(

@@ -9,7 +9,6 @@ import logging
 import os
 import shutil
 import tempfile
-import threading
 import time
 import zlib
 from collections.abc import Callable
@@ -19,6 +18,7 @@ import numpy as np
 import platformdirs
 
 from prefetch import limits
+from prefetch.background import ProcessLock
 from prefetch.native.jit import Array
 
 log = logging.getLogger("prefetch")
@@ -52,7 +52,7 @@ def file_identity(status: os.stat_result) -> tuple[int, ...]:
 class _Slack:
     """Room that was seen to be free just now, which spares listing a large folder for each file."""
 
-    lock = threading.Lock()
+    lock = ProcessLock()
     place: tuple[Path, int] | None = None
     size, until = 0, 0.0
 

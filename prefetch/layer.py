@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import os
 import weakref
@@ -18,7 +19,7 @@ from prefetch.config.ranks import find_ranks, ranks_of_torch
 from prefetch.config.spec import LayerSpec
 from prefetch.engine.pipeline import Pipeline
 from prefetch.engine.schedule import Schedule
-from prefetch.errors import ConfigError, PrefetchError, RecordError
+from prefetch.errors import ConfigError, DeviceError, PrefetchError, RecordError
 from prefetch.sources import Source
 from prefetch.sources.options import Options
 from prefetch.transform.pool import Slot
@@ -70,23 +71,30 @@ class DataLayer:
         repeats: int = 1,
         last_batch: str | None = None,
         on_error: str | Callable[[RecordError], object] = "raise",
+        skip_limit: float | None = None,
         **source_options: Any,
     ) -> None:
         _refuse_unknown(source_options)
-        spec = self._spec = LayerSpec.resolve(**{k: v for k, v in locals().items() if k != "self"})
+        given = {name: value for name, value in locals().items() if name != "self"}
+        spec = self._spec = LayerSpec.resolve(**given)
+        del given["source_options"]
+        self._arguments = given | {"source": spec.source}
         self._schedule = Schedule(
             len(spec.source), spec.batch_size, *spec.share, spec.last_batch, spec.shard_window > 0
         )
         self._epoch = self._position = 0
         self._restored = False
-        self._pass = _Pass()  # of the one iterator that may still advance
-        pipeline = Pipeline(spec, self._schedule, self._allocate)
-        self._pipeline: Pipeline | None = pipeline
-        self._finaliser = weakref.finalize(self, pipeline.workers.stop)
-        self._shapes, self._last_stats = pipeline.shapes(0), pipeline.stats()
         self._size: int | None = None
-        self._ranks_were_given = world_size is not None
-        pipeline.look_ahead(0, endless=False)
+        self._pass = _Pass()  # of the one iterator that may still advance
+        self._start().look_ahead(0, endless=False)
+
+    def _start(self) -> Pipeline:
+        pipeline = Pipeline(self._spec, self._schedule, self._allocate)
+        self._finaliser = weakref.finalize(self, pipeline.workers.stop)
+        self._pipeline: Pipeline | None = pipeline
+        pipeline.size = self._size
+        self._shapes, self._last_stats = pipeline.shapes(self._epoch), pipeline.stats()
+        return pipeline
 
     @classmethod
     def from_prototxt(
@@ -210,14 +218,14 @@ class DataLayer:
             "epoch": self._epoch,
             "position": self._position,
             "size": self._size,
-            **self._identity(),
+            **self._identity,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved position. Thread counts, batch size and world size may differ."""
         if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
             raise ConfigError(f"not a layer's state of version {_STATE_VERSION}: {state!r:.200}")
-        for key, ours in self._identity().items():
+        for key, ours in self._identity.items():
             if state.get(key) != ours:
                 raise ConfigError(
                     f"the state has {key} {state.get(key)!r}, and this layer has {ours!r}"
@@ -236,7 +244,8 @@ class DataLayer:
         pipeline, self._pipeline = self._pipeline, None
         if pipeline:
             self._finaliser.detach()
-            pipeline.close()
+            if pipeline.workers.process == os.getpid():
+                pipeline.close()
             self._last_stats = pipeline.stats()
 
     def __enter__(self) -> DataLayer:
@@ -248,16 +257,26 @@ class DataLayer:
     def __repr__(self) -> str:
         return f"<DataLayer {self._spec.phase} {self.shape} from {self.source.name!r}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self), self._arguments, self.state_dict(), self._restored)
+
     def _running(self) -> Pipeline:
-        if self._pipeline is None:
+        pipeline = self._pipeline
+        if pipeline is None:
             raise PrefetchError("the layer is closed")
-        return self._pipeline
+        if pipeline.workers.process == os.getpid():
+            return pipeline
+        if self._spec.gpu is not None:
+            raise DeviceError(
+                "CUDA does not survive a fork: make the layer in the child, or spawn it"
+            )
+        return self._start()  # a fork left the threads behind
 
     def _check_ranks(self) -> None:
         """Every rank would train on the same batches, with nothing to show it."""
         if (
             self._spec.shard
-            and not self._ranks_were_given
+            and self._arguments["world_size"] is None
             and self._spec.ranks.world_size == 1
             and (ranks := ranks_of_torch())
             and ranks[1] > 1
@@ -281,6 +300,7 @@ class DataLayer:
             self._pass = _Pass()
         self._running().look_ahead(epoch * self._schedule.length + position, endless=False)
 
+    @functools.cached_property
     def _identity(self) -> dict[str, Any]:
         spec, length = self._spec, self._schedule.length
         is_plain = spec.drawn_from is spec.source and spec.sampling.repeats == 1
@@ -293,6 +313,23 @@ class DataLayer:
             "shard_window": spec.shard_window or None,
             "world_size": spec.share[1] if spec.shard_window else None,  # shards are dealt by it
         }
+
+
+def _rebuilt(
+    kind: type[DataLayer], arguments: dict[str, Any], state: dict[str, Any], restored: bool
+) -> DataLayer:
+    layer = kind(**arguments)
+    continue_from(layer, state)
+    layer._restored = restored
+    return layer
+
+
+def continue_from(layer: DataLayer, state: Mapping[str, Any]) -> None:
+    """Load a state of the same layer. At the start of an epoch, it suits any world size."""
+    layer.load_state_dict(
+        {**state, **({} if state["position"] else {"world_size": layer.state_dict()["world_size"]})}
+    )
+    layer._restored = bool(state["position"])
 
 
 class _Pass:

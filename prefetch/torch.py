@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from prefetch.batch import Batch
 from prefetch.config.ranks import ranks_of_torch
 from prefetch.errors import ConfigError
 from prefetch.extras import require
-from prefetch.layer import DataLayer
+from prefetch.layer import DataLayer, continue_from
 from prefetch.sources import Source
 from prefetch.transform.pool import Lease, Slot
 from prefetch.transform.spec import Transform
@@ -123,25 +122,20 @@ class Loader(Iterable[TensorBatch]):
             self._current()
 
     def _current(self) -> DataLayer:
-        """Return the layer, made anew if this process has since been forked or become a rank."""
-        place = os.getpid(), ranks_of_torch()
-        if self._layer is not None and (
-            self._place[0] != place[0] or place[1] not in (None, self._place[1])
-        ):
+        """Return the layer, made anew if this process has since become a rank."""
+        ranks = ranks_of_torch()
+        if self._layer is not None and ranks not in (None, self._ranks):
             self._state = self._layer.state_dict()
-            if self._place[0] == place[0]:
-                self._layer.close()
+            self._layer.close()
             self._layer = None
         if self._layer is None:
             method, arguments, settings = self._recipe
-            kind = _pinned_layer() if self._pins else DataLayer
+            kind = _PinnedLayer if self._pins else DataLayer
             self._layer = (getattr(kind, method) if method else kind)(*arguments, **settings)
-            self._place: tuple[int, tuple[int, int] | None] = place
+            self._ranks: tuple[int, int] | None = ranks
             state, self._state = self._state, None
-            if state and (state["epoch"] or state["position"]):
-                self._layer.load_state_dict(state)
-            elif state:
-                self._layer.set_size(state["size"])
+            if state:
+                continue_from(self._layer, state)
         return self._layer
 
     @property
@@ -246,19 +240,14 @@ def _can_pin() -> bool:
     return bool(torch.cuda.is_available())
 
 
-def _pinned_layer() -> type[DataLayer]:
-    class PinnedLayer(DataLayer):
-        _allocate = staticmethod(
-            partial(_pinned_slot, partial(torch.cuda.device, torch.cuda.current_device()))
-        )
-
-    return PinnedLayer
+class _PinnedLayer(DataLayer):
+    @property
+    def _allocate(self) -> Callable[[int], Slot]:  # type: ignore[override]
+        return partial(_pinned_slot, torch.cuda.current_device())
 
 
-def _pinned_slot(
-    on_device: Callable[[], contextlib.AbstractContextManager[Any]], size: int
-) -> Slot:
-    with on_device():  # or each rank's threads would make a context on the first GPU
+def _pinned_slot(device: int, size: int) -> Slot:
+    with torch.cuda.device(device):  # or each rank's threads would make a context on the first GPU
         storage = torch.empty(max(size, 1), dtype=torch.uint8, pin_memory=True)
     return Slot(storage, storage.data_ptr(), size)
 

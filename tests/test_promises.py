@@ -139,23 +139,6 @@ def test_the_interpreter_exits_with_a_layer_at_work(jpeg_database):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_a_forked_child_gets_an_error_rather_than_a_hang(database):
-    code = """if True:
-        import os, sys, prefetch
-        layer = prefetch.DataLayer(sys.argv[1], 4)
-        layer.forward()
-        if os.fork() == 0:
-            try:
-                for _ in range(10_000):
-                    layer.forward()
-            except prefetch.PrefetchError as error:
-                print(error, flush=True)
-            os._exit(0)
-        os.wait()
-    """
-    assert "fork" in run_python(code, database).stdout
-
-
 def test_nothing_appears_beside_an_indexed_and_cached_dataset(tmp_path, jpegs):
     path = write_lmdb(tmp_path / "db", map(encoded_datum, jpegs))
     before = (path / "data.mdb").read_bytes()

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefetch import DataLayer, Source, Transform, open_source, recipes, tools
+from prefetch import DataLayer, Source, Transform, checks, open_source, recipes, tools
 from prefetch.config import read_prototxt
 from prefetch.errors import ConfigError
 from prefetch.sources.options import Options
@@ -147,12 +147,28 @@ def info(options: Namespace) -> int:
     if options.json:
         print(json.dumps({**facts, "layer": settings or None}, default=repr))
     else:
-        for name, value in facts.items():
-            if isinstance(value, dict):
-                value = [f"{key} ({count:,})" for key, count in value.items()]
-            if value != []:
-                print(f"{name + ':':12} {_abridged(value) if isinstance(value, list) else value}")
+        _print_facts(facts)
     return bool(facts["errors"])
+
+
+def check(options: Namespace) -> int:
+    """Decode every record, list the bad ones, and summarise sizes and labels."""
+    settings = _settings(options)
+    transform = next(iter(checks.several(settings.get("transform"))), None)
+    source = _source(options, settings, salvage=True)
+    report = tools.check(source, transform, threads=options.threads, progress=True)
+    facts = report._asdict()
+    if options.json:
+        bad = [{"index": e.index, "key": e.key, "cause": e.cause} for e in report.errors]
+        print(json.dumps({"source": source.name, "format": source.format, **facts, "errors": bad}))
+    else:
+        for error in report.errors:
+            print(error)
+        sides = {
+            n: ", ".join(f"{k} {v}" for k, v in facts[n].items()) for n in ("heights", "widths")
+        }
+        _print_facts({**facts, **sides, "errors": len(report.errors)})
+    return bool(report.errors)
 
 
 def index(options: Namespace) -> int:
@@ -197,12 +213,12 @@ def _settings(options: Namespace) -> dict[str, Any]:
     )
 
 
-def _source(options: Namespace, settings: dict[str, Any]) -> Source:
+def _source(options: Namespace, settings: dict[str, Any], **more: Any) -> Source:
     if settings and "source" not in settings:
         raise ConfigError(f"{options.source}: the data layer has no source")
     own = {name: value for name, value in settings.items() if name in Options.names()}
     own |= {"usual_split": settings.get("phase", options.phase), **_source_options(options)}
-    return open_source(settings.get("source", options.source), **own)
+    return open_source(settings.get("source", options.source), **own, **more)
 
 
 def _source_options(options: Namespace) -> dict[str, Any]:
@@ -240,6 +256,14 @@ def _print_throughput(layer: DataLayer, stats: dict[str, Any]) -> None:
         each = 1e6 * stats[f"{stage}_seconds"] / max(1, stats["images"])
         print(f"  {stage:9} {each:9.1f} us per image")
     print(f"Limited by {_ADVICE[stats['bottleneck']]}")
+
+
+def _print_facts(facts: dict[str, Any]) -> None:
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            value = [f"{key} ({count:,})" for key, count in value.items()]
+        if value != []:
+            print(f"{name + ':':12} {_abridged(value) if isinstance(value, list) else value}")
 
 
 def _print_labels(classes: list[str]) -> None:

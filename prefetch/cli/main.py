@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import logging
 import re
@@ -26,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if arguments is None else arguments
     options = _parser().parse_args([flag for word in words for flag in _from_gflags(word)])
     logging.basicConfig(format="prefetch: %(message)s", level=logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a key may be a name in any encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that tools tidy up
     try:
         return int(options.command(options) or 0)
@@ -128,6 +131,12 @@ def _parser() -> argparse.ArgumentParser:
     index.add_argument("source", help="a dataset, or a prototxt that names one")
     _add_layer_choice(index)
     _flag(index, "threads", "default: the usable cores", type=int)
+
+    check = add(commands.check, "'shards/train-*.tar' --json")
+    check.add_argument("source", help="a dataset, or a prototxt to try its transform too")
+    _add_layer_choice(check)
+    _flag(check, "threads", "default: the usable cores", type=int)
+    _flag(check, "json", "print JSON", action="store_true")
     return parser
 
 

@@ -93,7 +93,8 @@ def with_source_opened(settings: Settings, paired: dict[str, Settings]) -> Setti
     options = {name: rest.pop(name) for name in Options.names() & rest.keys()}
     if shape and not isinstance(rest["source"], Source | str | os.PathLike | list):
         options.setdefault("stored_layout", "CHW")
-    source = open_source(rest["source"], **{"usual_split": rest["phase"], **options})
+    usual = {"usual_split": rest["phase"], "salvage": rest.get("on_error", "raise") != "raise"}
+    source = open_source(rest["source"], **(usual | options))
     if shape and isinstance(source, ArraySource):
         _check_memory_data(source, shape)
         if rest["transform"] != Transform():

@@ -14,12 +14,11 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from prefetch import checks
+from prefetch import checks, limits
 from prefetch.errors import ConfigError
 
 _CLOSERS = {"{": "}", "<": ">"}
 _QUOTES = ("'", '"')
-_DEEPEST, _LARGEST = 64, 64 << 20
 
 _EQUIVALENTS = {
     "random_aspect_ratio_param": "random_resized_crop",
@@ -58,7 +57,7 @@ class Field:
 
 class _Scanner:
     def __init__(self, path: Path, text: str) -> None:
-        self._path, self._line = path, 0
+        self._path, self._line, self._deepest = path, 0, limits.NESTING.value
         self._tokens = text_format.Tokenizer(self._counted(text.split("\n")))
 
     def _counted(self, lines: Iterable[str]) -> Iterator[str]:
@@ -76,8 +75,10 @@ class _Scanner:
         return token
 
     def fields(self, closer: str, depth: int) -> list[Field]:
-        if depth > _DEEPEST:
-            raise ConfigError(f"{self._path}:{self._line}: nested more than {_DEEPEST} deep")
+        if depth > self._deepest:
+            raise ConfigError(
+                f"{self._path}:{self._line}: nested more deeply than {limits.NESTING}"
+            )
         tokens, fields = self._tokens, []
         while tokens.token != closer:
             if not tokens.token.isidentifier():
@@ -116,12 +117,12 @@ def read_outline(path: Path) -> Field:
     """Return a file as one field that holds its top-level fields."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(_LARGEST + 1)
+            text = file.read(limits.CONFIG_BYTES.value + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from error
-    if len(text) > _LARGEST or "\0" in text:
+    if len(text) > limits.CONFIG_BYTES.value or "\0" in text:
         raise ConfigError(
-            f"{path}: not a prototxt, which is UTF-8 text of at most {_LARGEST >> 20} MB"
+            f"{path}: not a prototxt, which is UTF-8 text within {limits.CONFIG_BYTES}"
         )
     return Field("", path, 1, None, _Scanner(path, text).fields("", 0))
 

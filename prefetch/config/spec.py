@@ -24,6 +24,7 @@ from prefetch.transform.spec import PHASES, Transform
 log = logging.getLogger("prefetch")
 
 _MOST_THREADS = 1024
+_USUAL_SKIP_LIMIT = 0.25
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class LayerSpec:
     shard: bool
     last_batch: str
     on_error: str | Callable[[RecordError], object]
+    skip_limit: float | None
 
     @classmethod
     def resolve(cls, **given: Any) -> LayerSpec:
@@ -73,7 +75,8 @@ class LayerSpec:
 
         ranks = find_ranks(given["rank"], given["world_size"])
         repeats = checks.whole_number("repeats", given["repeats"], 1)
-        source = _opened(given["source"], given["source_options"], phase, switch("labels"))
+        usual = {"usual_split": phase, "salvage": given["on_error"] != "raise"}
+        source = _opened(given["source"], usual | given["source_options"], switch("labels"))
         drawn_from, sampling = source.as_drawn()
         shuffle = switch("shuffle", train or sampling.shuffle)
         if sampling.shuffle and not shuffle:
@@ -103,6 +106,7 @@ class LayerSpec:
             on_error=on_error
             if callable(on_error)
             else checks.one_of("on_error", on_error, ("raise", "skip")),
+            skip_limit=_skip_limit(given["skip_limit"], on_error),
             source=source,
             drawn_from=drawn_from,
             sampling=dataclasses.replace(sampling, repeats=repeats),
@@ -150,9 +154,19 @@ def _transforms(given: Any) -> tuple[Transform, ...]:
     return transforms
 
 
-def _opened(source: Any, options: dict[str, Any], phase: str, labels: bool) -> Source:
+def _opened(source: Any, options: dict[str, Any], labels: bool) -> Source:
     unlabelled = {} if labels or isinstance(source, Source) else {"label": False}
-    return open_source(source, **{"usual_split": phase, **options, **unlabelled})
+    return open_source(source, **(options | unlabelled))
+
+
+def _skip_limit(limit: Any, on_error: Any) -> float | None:
+    if limit is None:
+        return None if callable(on_error) else _USUAL_SKIP_LIMIT
+    if on_error == "raise" or checks.real_number("skip_limit", limit) < 0:
+        raise ConfigError(
+            'skip_limit is a share of the samples, and needs on_error="skip" or a function'
+        )
+    return float(limit)
 
 
 def _shard_window(window: Any, source: Source) -> int:

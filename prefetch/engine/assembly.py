@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
-from collections.abc import Callable
 
 import numpy as np
 
@@ -16,20 +14,16 @@ from prefetch.engine.reader import RECORDS_TRIED_AT_START, settle_shapes
 from prefetch.engine.resources import Resources
 from prefetch.engine.schedule import Schedule
 from prefetch.engine.sizing import Counts
-from prefetch.engine.transformer import MOST_SUBSTITUTES, Transformer
-from prefetch.errors import RecordError, SourceError
+from prefetch.engine.skips import Skips
+from prefetch.engine.transformer import Transformer
 from prefetch.images.table import Kind
 from prefetch.native.jit import Array, brief_kernel
 from prefetch.transform.backend import Blob, Shape
-
-log = logging.getLogger("prefetch")
 
 # Small batches travel in groups, so that Python's share of the work stays small.
 _JOB_BYTES, _MOST_STEPS_PER_JOB = 16 << 20, 64
 # A slice should dwarf the cost of handing it over, yet keep its pixels in the cache.
 _SHORTEST_SLICE, _LONGEST_SLICE = 0.001, 0.035
-_SKIPS_ALWAYS_ALLOWED, _SHARE_OF_SKIPS_ALLOWED = 100, 0.25
-_SKIPS_LOGGED = 100
 
 
 class Assembler:
@@ -53,6 +47,7 @@ class Assembler:
         self._label_bytes = 0 if self._no_labels is None else _zeros(self._no_labels, 1).nbytes
         self._itemsize = spec.output.numpy_dtype.itemsize
         self._batch_bytes = self._bytes_of(self.usual_shapes(spec.size_at(0)))  # the largest so far
+        self.skips = Skips(spec, self._shared)
         self.counts = Counts(1, 1, 1)  # kept up to date by the pipeline
 
     @property
@@ -151,43 +146,16 @@ class Assembler:
 
     def collect(self, job: Job, number: int) -> Batch:
         """Return the next of a finished job's batches, or raise for a bad record in it."""
-        step, meters = job.steps.pop(0), self._shared.meters
+        step, meters = job.steps[number], self._shared.meters
+        blobs, step.blobs = step.blobs, []  # so that they can be reused before the job ends
         if job.failures:
-            self._report_failures(job, range(number * job.rows, (number + 1) * job.rows))
+            self.skips.report(job, range(number * job.rows, (number + 1) * job.rows))
         meters.batches += 1
         meters.images += min(job.rows, len(step.index))
-        data, labels = zip(*map(self._shared.backend.deliver, step.blobs), strict=True)
+        data, labels = zip(*map(self._shared.backend.deliver, blobs), strict=True)
         fields = {name: list(v) if v.dtype == object else v for name, v in step.fields.items()}
         key_of = self._shared.reader.source.key
         return Batch(data if len(data) > 1 else data[0], labels[0], step.index, key_of, fields)
-
-    def _report_failures(self, job: Job, rows: range) -> None:
-        """Raise, or count and report what was skipped."""
-        for row in sorted(row for row in job.failures if row in rows):
-            errors = job.failures[row]
-            if self._spec.on_error == "raise":
-                raise errors[0]
-            if row in job.lost and self._shared.substitutes:
-                raise SourceError(f"{MOST_SUBSTITUTES} substitutes were bad too for {errors[0]}")
-            for error in errors:
-                self._skip(error, self._spec.on_error, job.rows)
-
-    def _skip(
-        self, error: RecordError, handler: str | Callable[[RecordError], object], rows: int
-    ) -> None:
-        meters = self._shared.meters
-        meters.skipped += 1
-        if callable(handler):
-            handler(error)
-            return
-        if meters.skipped > max(
-            _SKIPS_ALWAYS_ALLOWED, _SHARE_OF_SKIPS_ALLOWED * (meters.images + rows)
-        ):
-            raise SourceError(
-                f"too many bad records to skip ({meters.skipped}), the latest: {error}"
-            )
-        if meters.skipped <= _SKIPS_LOGGED or meters.skipped % _SKIPS_LOGGED == 0:
-            log.warning("skipped (%d so far) %s", meters.skipped, error)
 
 
 def _zeros(like: Array, count: int) -> Array:

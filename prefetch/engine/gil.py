@@ -10,15 +10,16 @@ from __future__ import annotations
 import os
 import resource
 import sys
-import threading
 import time
 from typing import NamedTuple
+
+from prefetch.background import ProcessLock
 
 SHORT_INTERVAL = 50e-6
 HOLD_SECONDS = 1.0
 _FEWEST_WAITS = 4
 
-_lock = threading.Lock()
+_lock = ProcessLock()
 _original: float | None = None  # set while the interval is ours
 _needed_until = 0.0
 

@@ -70,7 +70,7 @@ class Job:
     pad: bool  # whether a short batch is filled up
     urgent: bool  # whether no job is ahead of it, so that the consumer is waiting
     samples: Samples = field(init=False)
-    steps: list[Step] = field(default_factory=list)  # those that are not yet delivered
+    steps: list[Step] = field(default_factory=list)
     failures: dict[int, list[RecordError]] = field(default_factory=dict)  # by row
     lost: set[int] = field(default_factory=set)  # the rows for which nothing stands in
     shards: object = None  # what keeps the shards around its records at hand

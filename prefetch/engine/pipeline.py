@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from prefetch import activity
 from prefetch.background import in_parallel
 from prefetch.batch import Batch
 from prefetch.config.spec import LayerSpec
@@ -28,12 +29,16 @@ class Pipeline:
         self, spec: LayerSpec, schedule: Schedule, allocate: Callable[[int], Slot] | None
     ) -> None:
         self._spec, self._schedule = spec, schedule
-        self._assembler = Assembler(spec, schedule, gather_resources(spec, allocate))
+        with activity.watched(spec.source.name):
+            self._assembler = Assembler(spec, schedule, gather_resources(spec, allocate))
         self._shared = shared = self._assembler.shared
         self.size: int | None = None  # of the output, in place of what the transform says
         self._jobs: deque[Job] = deque()
         self.workers = Workers(
-            self._assembler.lay_out, partial(Transformer, shared), shared.backend.bind_thread
+            spec.source.name,
+            self._assembler.lay_out,
+            partial(Transformer, shared),
+            shared.backend.bind_thread,
         )
         self._tuner = Tuner(spec, shared, self._assembler.job_bytes, self.workers.consumer_waited)
         if spec.precache:
@@ -71,6 +76,8 @@ class Pipeline:
         """
         wanted = self._schedule.span(start, endless, 1)
         pad = self._schedule.last_batch == "pad" and not endless
+        if self._jobs and self._jobs[0].taken == self._jobs[0].span.steps:
+            self._jobs.popleft()
         oldest = self._jobs[0] if self._jobs else None
         if oldest and (oldest.next_step, oldest.pad, oldest.size) != (
             wanted,
@@ -116,7 +123,6 @@ class Pipeline:
         job = self._jobs[0]
         job.taken += 1
         if job.taken == job.span.steps:
-            self._jobs.popleft()
             self.look_ahead(job.span.end, endless)
         return self._assembler.collect(job, job.taken - 1)
 
@@ -132,6 +138,7 @@ class Pipeline:
             **totals,
             **summarise(totals, counts.parser_threads, counts.threads),
             **counts._asdict(),
+            "skipped_keys": list(self._assembler.skips.keys.values()),
             "tuning": self._tuner.reason,
             "device": self._shared.backend.name,
             "cached_records": sum(cache.kept for cache in caches),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prefetch import activity
 from prefetch.background import CancelledError
 from prefetch.engine.job import Samples
 from prefetch.errors import ConfigError, RecordError, SourceError
@@ -85,6 +86,7 @@ class DataReader:
 
 def read_records(source: Source, records: Array, apply_exif: bool = False) -> Records:
     """Read and probe records. If the source raises, find out which of them it raises for."""
+    activity.begin("reading", records, source.key)
     try:
         result = _checked_read(source, records)
     except _NOT_ONE_RECORDS_FAULT:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from prefetch import activity
 from prefetch.batch import PADDING_LABEL
 from prefetch.engine.job import Job, Samples, Step
 from prefetch.engine.reader import settle_shapes
@@ -79,11 +80,13 @@ class Transformer:
     ) -> Images:
         started, blocked = time.perf_counter(), 0.0
         images, records = samples.images.part(rows), samples.records[rows]
+        activity.begin("decoding", records, self._shared.reader.source.key)
         for client in self._caches:
             if size is None or not client.cache.rules.fixed_resize:
                 client.serve(images, samples.plans[0][rows], records)
         self._decoder.decode(images, samples.windows[rows], records)
         decoded = time.perf_counter()
+        activity.begin("transforming", records, self._shared.reader.source.key)
         for view, (augmenter, executor) in enumerate(
             zip(self._augmenters, self._executors, strict=True)
         ):

@@ -11,6 +11,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import itertools
+import math
 import os
 import threading
 import time
@@ -20,7 +21,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from prefetch import background
+from prefetch import activity, background, limits
 from prefetch.engine import gil
 from prefetch.engine.job import Job
 from prefetch.errors import PrefetchError
@@ -29,7 +30,6 @@ Parse = Callable[[Job], list[slice]]
 Queue = SimpleQueue[tuple[Job, slice] | None]
 
 _POLL_SECONDS = 0.25
-_JOIN_SECONDS = 5.0  # a thread stuck on a dead disk is left behind rather than waited for
 
 
 class Fill(Protocol):
@@ -46,23 +46,26 @@ class Workers:
     """Parser and transformer threads. They refer to nothing that would keep a layer alive."""
 
     def __init__(
-        self, parse: Parse, make_fill: Callable[[], Fill], bind_thread: Callable[[], None]
+        self,
+        name: str,
+        parse: Parse,
+        make_fill: Callable[[], Fill],
+        bind_thread: Callable[[], None],
     ) -> None:
         self._parse, self._make_fill, self._bind_thread = parse, make_fill, bind_thread
-        self._parsers = 0
+        self._name, self._parsers, self._deadline = name, 0, math.inf
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._queues: list[Queue] = []  # replaced, never changed, so that it can be read unlocked
         self._turns, self._numbers = itertools.count(), itertools.count()
         self._lock = threading.Lock()
         self._stopping = False
         self._waiting = 0.0, 0.0  # the total of past waits, and when the present one began
-        self._process = os.getpid()
+        self.process = os.getpid()
         self._threads: list[threading.Thread] = []
         _running.add(self)
 
     def resize(self, parsers: int, transformers: int) -> None:
         """Start or retire threads. One that retires first finishes all that it was dealt."""
-        self._check_process()
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         while self._parsers < parsers:
             self._start("parser", self._run_parser)
@@ -88,14 +91,16 @@ class Workers:
 
     def wait(self, job: Job) -> None:
         """Return once all work on a job has ended, well or not."""
-        waited = self.consumer_waited()
+        waited, warn_after = self.consumer_waited(), float(limits.STALL_SECONDS.value)
         try:
             self._waiting = waited, time.perf_counter()
             while job.unfinished:
-                self._check_process()
                 if self._stopping:
                     raise PrefetchError("the layer is closed")
                 job.signal.acquire(timeout=_POLL_SECONDS)
+                if job.unfinished and (seconds := self.consumer_waited() - waited) > warn_after:
+                    activity.report_stall(self._name, seconds, self._threads)
+                    warn_after = 2 * seconds + 1
         finally:
             self._waiting = self.consumer_waited(), 0.0
 
@@ -115,14 +120,10 @@ class Workers:
     def join(self) -> None:
         """Stop the threads, and wait for each to finish the slice that it is on."""
         self.stop()
-        deadline = time.monotonic() + _JOIN_SECONDS
+        self._deadline = min(self._deadline, time.monotonic() + background.patience())
         for thread in self._threads:
             if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
-
-    def _check_process(self) -> None:
-        if self._process != os.getpid():
-            raise PrefetchError("threads do not survive a fork: make the layer in the child")
+                thread.join(max(0, self._deadline - time.monotonic()))
 
     def _start(self, role: str, target: Callable[[], None]) -> None:
         name = f"prefetch-{role}-{next(self._numbers)}"
@@ -174,7 +175,8 @@ class Workers:
                 work()
             except BaseException as error:  # handed to the consumer
                 job.error = job.error or error
-            background.stop_when(bool)  # or it would keep the job
+            background.stop_when(bool)  # or these would keep the job
+            activity.end()
             gil.report_work(clock, gil.read_clock(self.consumer_waited()))
         with self._lock:
             job.unfinished -= 1
@@ -189,4 +191,7 @@ _running: weakref.WeakSet[Workers] = weakref.WeakSet()
 def _join_all() -> None:
     """Keep kernels from running on while the interpreter frees their memory."""
     for workers in list(_running):
-        workers.join()
+        workers.stop()
+    for workers in list(_running):
+        if workers.process == os.getpid():
+            workers.join()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from prefetch import limits
 from prefetch.images import other_formats
 from prefetch.images.jpeg import header
-from prefetch.images.table import MAX_PIXELS, Images, Kind, Order
+from prefetch.images.table import Images, Kind, Order
 from prefetch.native import simd
 from prefetch.native.jit import Array, Row, brief_kernel, helper, inlined, kernel, signed, view
 
@@ -19,7 +20,8 @@ def probe(images: Images, apply_exif: bool) -> None:
     if not _any_file(images.rows):
         return
     frames, unsettled = np.empty(1, header.FRAME), np.empty(len(images.rows), np.int64)
-    count = _probe_common(images.rows, apply_exif, frames, unsettled)
+    most = limits.PIXELS.value
+    count = _probe_common(images.rows, apply_exif, most, frames, unsettled)
     for row in unsettled[:count].tolist():
         image, data = images.rows[row], images.file(row)
         try:
@@ -30,11 +32,9 @@ def probe(images: Images, apply_exif: bool) -> None:
                 image["orientation"] = turn if turn in range(2, 9) else 0
                 size = (width, height) if image["orientation"] >= 5 else (height, width)
                 image["channels"], (image["height"], image["width"]) = channels, size
-            if not 0 < int(image["height"]) * int(image["width"]) <= MAX_PIXELS:
+            if not 0 < int(image["height"]) * int(image["width"]) <= most:
                 size = (image["height"], image["width"])
-                raise ValueError(
-                    f"{size[0]}x{size[1]} is outside the limit of {MAX_PIXELS:,} pixels"
-                )
+                raise ValueError(f"{size[0]}x{size[1]} is outside {limits.PIXELS}")
         except ValueError as error:
             images.fail(row, str(error))
 
@@ -48,7 +48,9 @@ def _any_file(images: Array) -> bool:
 
 
 @kernel
-def _probe_common(images: Array, apply_exif: bool, frames: Array, unsettled: Array) -> int:
+def _probe_common(
+    images: Array, apply_exif: bool, most: int, frames: Array, unsettled: Array
+) -> int:
     """Measure JPEGs and PNGs. List the rows that need a closer look, and return their number."""
     count, frame = 0, frames[0]
     for i in range(len(images)):
@@ -65,7 +67,7 @@ def _probe_common(images: Array, apply_exif: bool, frames: Array, unsettled: Arr
                 image.height, image.width = frame.width, frame.height
         else:
             _probe_png(data, apply_exif, image)
-        if not 0 < signed(image.height) * image.width <= MAX_PIXELS:
+        if not 0 < signed(image.height) * image.width <= most:
             unsettled[count] = i
             count += 1
     return count

@@ -53,7 +53,6 @@ WINDOW = np.dtype(
     [(name, "i4") for name in ("top", "left", "height", "width", "channels", "shrink")]
 )
 
-MAX_PIXELS = 1 << 28
 _KINDS: dict[object, Kind] = {np.dtype(np.uint8): Kind.BYTES, np.dtype(np.float32): Kind.FLOATS}
 
 

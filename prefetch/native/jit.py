@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ import numba
 import numba.extending
 import numpy as np
 from numba.core import cgutils, types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
@@ -33,6 +35,13 @@ def _digest_of_kernel_sources() -> str:
 
 
 _DIGEST = _digest_of_kernel_sources()
+
+# A child that was forked while a worker compiled would wait for that thread for ever.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 def _entry_point(function: Function, nogil: bool) -> Function:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch import checks
+from prefetch import checks, derived
 from prefetch.errors import ConfigError, SourceError
 from prefetch.sources import paths
 from prefetch.sources.base import Source
@@ -258,12 +258,16 @@ def _reopenable(source: Source, given: Any, options: dict[str, Any]) -> Source:
     places = [os.fspath(place) for place in checks.several(given)]
     as_it_is = re.compile(r"~|file:|.*::")
     absolute = [p if is_remote(p) or as_it_is.match(p) else str(Path.cwd() / p) for p in places]
-    source.reopen = partial(_reopened, absolute, options, len(source))
+    source.reopen = partial(_reopened, absolute, options, _mark(source))
     return source
 
 
-def _reopened(places: list[str], options: dict[str, Any], length: int) -> Source:
+def _reopened(places: list[str], options: dict[str, Any], mark: object) -> Source:
     source = open_source(places, **options)
-    if len(source) != length:
-        raise SourceError(f"{source.name} had {length:,} records, and now has {len(source):,}")
+    if _mark(source) != mark:
+        raise SourceError(f"{source.name}: it has changed since it was pickled")
     return source
+
+
+def _mark(source: Source) -> object:
+    return len(source), len(source) and derived.fingerprint(source.as_drawn()[0].identity())

@@ -14,7 +14,7 @@ from prefetch.sources.samples.fields import Choice
 
 _FOR_EVERY_FORMAT = (
     "format", "split", "label", "label_offset", "fields", "classes", "allow_pipe", "usual_split",
-    "storage_options", "stored_order",
+    "storage_options", "stored_order", "salvage",
 )  # fmt: skip
 
 
@@ -40,6 +40,7 @@ class Options:
     select_files: str | Callable[[str], object] | None = None
     rename_files: Mapping[str, str] | Callable[[str], str] | None = None
     thread_safe: bool = False
+    salvage: bool = False
 
     counts: Any = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
@@ -123,4 +124,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "shape": _shape,
     "thread_safe": checks.switch,
     "allow_pipe": checks.switch,
+    "salvage": checks.switch,
 }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from prefetch.native.jit import Array
 from prefetch.order import permutation
 from prefetch.sources import Source, open_source
 from prefetch.sources.samples.decoding import IMAGE_SUFFIXES
-from prefetch.tools.common import PathLike, thread_count
+from prefetch.tools.common import PathLike, scratch_beside, thread_count
 from prefetch.transform.spec import MAX_SIDE
 
 log = logging.getLogger("prefetch")
@@ -237,7 +236,7 @@ def _write_new_database(target: Path, records: Iterable[_Record]) -> None:
 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as scratch:
+        with scratch_beside(target) as scratch:
             partial, total = Path(scratch, "database"), 0
             with lmdb.open(str(partial), map_size=1 << 20, sync=False, lock=False) as environment:
                 for pairs, size in _commits(records):

@@ -14,7 +14,7 @@ from prefetch.native.jit import Array
 from prefetch.order import permutation
 from prefetch.sources import open_source
 
-_KINDS = {
+KINDS = {
     Kind.BROKEN: "unreadable",
     Kind.BYTES: "raw uint8",
     Kind.FLOATS: "raw float32",
@@ -45,16 +45,17 @@ def describe(source: Any, sample: int = 1000) -> dict[str, Any]:
         "classes": list(source.classes or ()),
         "fields": [name for name in first if name[:2] != "__"] if isinstance(first, dict) else [],
         "sampled": len(records),
-        "kinds": dict(Counter(_KINDS[kind] for kind in images.rows["kind"].tolist()).most_common()),
+        "kinds": dict(Counter(KINDS[kind] for kind in images.rows["kind"].tolist()).most_common()),
         "shapes": dict(Counter("x".join(map(str, shape)) for shape in shapes).most_common()),
-        "labels": {} if labels is None else _tally(labels[sound]),
+        "labels": {} if labels is None else tally_labels(labels[sound]),
         "errors": [
             f"{source.key(records[row])}: {cause}" for row, cause in images.failures.items()
         ],
     }
 
 
-def _tally(labels: Array) -> dict[Any, int]:
+def tally_labels(labels: Array) -> dict[Any, int]:
+    """Count each class, or else the labels of each form."""
     if labels.ndim > 1 or labels.dtype.kind == "f":
         return {f"{labels.dtype} of shape {labels.shape[1:]}": len(labels)}
     return dict(sorted(Counter(labels.tolist()).items()))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from prefetch.images.table import Kind
 from prefetch.layer import DataLayer
 from prefetch.native.jit import Array, kernel
 from prefetch.sources import open_source
-from prefetch.tools.common import PathLike
+from prefetch.tools.common import PathLike, scratch_beside
 from prefetch.transform.mean import read_mean, serialise_mean
 from prefetch.transform.spec import Transform
 
@@ -62,7 +61,7 @@ def save_mean(mean: Array, path: PathLike) -> None:
     target = Path(path)
     refuse_to_replace(target)
     try:
-        with tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as scratch:
+        with scratch_beside(target) as scratch:
             Path(scratch, "mean").write_bytes(serialise_mean(mean))
             Path(scratch, "mean").replace(target)
     except OSError as error:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prefetch import limits
 from prefetch.images.orientation import flips
-from prefetch.images.table import MAX_PIXELS, WINDOW, Images, Kind, Order
+from prefetch.images.table import WINDOW, Images, Kind, Order
 from prefetch.native.draws import Operation, integer, sample_key, uniform
 from prefetch.native.jit import Array, Row, brief_kernel, helper, inlined, signed
 from prefetch.transform import geometry
@@ -52,7 +53,7 @@ _RULES = np.dtype(
     [
         *((name, "i8") for name in ("seed", "pad", "resize_shorter", "order")),
         *((name, "i8") for name in ("decoded_channels", "normalised_channels")),
-        *((name, "i8") for name in ("filter", "filter_up")),
+        *((name, "i8") for name in ("filter", "filter_up", "most_pixels")),
         *((name, "i8", 2) for name in ("crop", "resize", "short_side", "mean_size")),
         *((name, "f8", 2) for name in ("crop_area", "crop_ratio", "long_ratio")),
         *((name, "f8", 2) for name in ("stretch_y", "stretch_x", "flip_odds")),
@@ -90,7 +91,7 @@ class _Misfit(IntEnum):
 _CAUSES = {
     _Misfit.TOO_SMALL: "the crop of {height}x{width} is larger than the image, "
     "which is {resized_height}x{resized_width}",
-    _Misfit.TOO_LARGE: f"resizing {{box_height}}x{{box_width}} gives over {MAX_PIXELS:,} pixels",
+    _Misfit.TOO_LARGE: "resizing {box_height}x{box_width} passes {limit}",
     _Misfit.CHANNELS: "the image has {channels} channel(s), "
     "but the mean or std_value is for {normalised_channels}",
     _Misfit.MEAN_SIZE: "the mean image is {mean_size[0]}x{mean_size[1]}, which fits neither the "
@@ -131,7 +132,9 @@ class Planner:
             rules = {name: self._rules[0][name] for name in ("normalised_channels", "mean_size")}
             for row in np.flatnonzero(plans["misfit"]).tolist():
                 plan = dict(zip(PLAN.names or (), plans[row].item(), strict=True))
-                images.fail(row, _CAUSES[plan["misfit"]].format(**plan, **rules))
+                images.fail(
+                    row, _CAUSES[plan["misfit"]].format(**plan, **rules, limit=limits.PIXELS)
+                )
         return Plans(plans, windows, is_uniform)
 
 
@@ -157,6 +160,7 @@ def _rules_of(t: Transform, norm: Normalisation) -> dict[str, object]:
         "decoded_channels": 1 if t.force_gray else 3 if colour else 0,
         "normalised_channels": norm.channels,
         "mean_size": 0 if norm.mean_image is None else norm.mean_image.shape[1:],
+        "most_pixels": limits.PIXELS.value,
         "filter": filters[0],
         "filter_up": filters[1],
         "decoder_scaling": t.decoder_scaling and filters[0] <= Filter.BICUBIC,
@@ -224,7 +228,7 @@ def _plan_resize(image: Row, plan: Row, rules: Row, epoch: int, position: int) -
         width = float(rules.resize_shorter * image.width // shorter)
     elif rules.resize[0]:
         height, width = float(rules.resize[0]), float(rules.resize[1])
-    if height * width > MAX_PIXELS:
+    if height * width > rules.most_pixels:
         return _Misfit.TOO_LARGE
     plan.resized_height, plan.resized_width = int(height), int(width)
     if rules.random_box:

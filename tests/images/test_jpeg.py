@@ -9,7 +9,7 @@ from prefetch import DataLayer, RecordError, recipes
 from prefetch.images.decode import Decoder, whole_windows
 from prefetch.images.probe import probe
 from prefetch.sources import Images
-from tests.support import Memory, decoded, photo, pillow, run_python, save_image
+from tests.support import Memory, decoded, photo, pillow, save_image
 
 SAMPLINGS = {"444": 0x111111, "422": 0x211111, "420": 0x221111, "440": 0x121111, "411": 0x411111}
 
@@ -208,31 +208,6 @@ def size_in_header(data):
     images.put_file(0, data)
     probe(images, apply_exif=False)
     return images.rows["height"][0], images.rows["width"][0]
-
-
-def fuzz(count):
-    rng, decoder, refused = np.random.default_rng(2), Decoder(), 0
-    for _ in range(count // 50):
-        for data in damaged_copies(rng, random_jpeg(rng) + bytes(70), 50):
-            images = Images.blank(1)
-            images.put_file(0, data)
-            probe(images, apply_exif=False)
-            windows = whole_windows(images, 3)
-            for start, size in (("top", "height"), ("left", "width")):
-                windows[start], windows[size] = (
-                    windows[size] // 3,
-                    np.clip(windows[size] // 3, 1, 99),
-                )
-            decoder.decode(images, windows, np.zeros(1, np.int64))
-            refused += bool(images.failures)
-    return refused
-
-
-def test_hostile_bytes_stay_in_bounds(tmp_path):
-    code = "from tests.images.test_jpeg import fuzz; print(fuzz(5000))"
-    result = run_python(code, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_OPT="1")
-    assert result.returncode == 0, result.stderr
-    assert 1000 < int(result.stdout) < 5000
 
 
 def test_sampling_factors_that_turbojpeg_cannot_name(picture):

@@ -305,7 +305,7 @@ def test_closing_does_not_wait_for_a_stalled_server(http):
     layer = DataLayer(http.pattern, 8, counts=EACH, phase="TEST")
     layer.forward()
     layer.close()
-    assert [thread for thread in engine_threads() if "fetcher" not in thread.name] == []
+    assert [thread for thread in engine_threads() if "background" not in thread.name] == []
     release.set()
     assert eventually(lambda: not engine_threads())
 

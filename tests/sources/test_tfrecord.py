@@ -99,7 +99,7 @@ def test_dalis_index_is_used_if_it_fits_and_shows_a_missing_end(tmp_path, monkey
         patch.delattr("prefetch.sources.formats.tfrecord._find_records")
         assert everything(tmp_path).label.tolist() == [0, 1, 2, 3]
     write(path, b"".join(records[:3]))
-    with pytest.raises(SourceError, match=r"cut short: train\.idx lists"):
+    with pytest.raises(SourceError, match=r"cut short: its \.idx lists"):
         open_source(path)
     index.write_text("0 17\n17 99\n")
     assert len(open_source(path)) == 3

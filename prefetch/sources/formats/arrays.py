@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,10 @@ from prefetch.sources.base import Source
 from prefetch.sources.options import Options
 from prefetch.sources.paths import split_of, with_split
 from prefetch.sources.records import Records
+from prefetch.sources.samples.decoding import read_npy
 from prefetch.sources.samples.fields import as_pixels, image_name, label_name, layout_of
 from prefetch.sources.samples.steps import missing
+from prefetch.sources.storage.mapped import MappedFile
 
 ACCEPTS = ("image", "stored_layout")
 
@@ -40,8 +42,10 @@ class ArraySource(Source):
         *,
         order: Order | None = None,
         keep_axes: bool = False,
+        files: Sequence[MappedFile] = (),
     ) -> None:
         self.name, self.pixel_order = name, options.order_or_rgb if order is None else order
+        self._files = files
         image = options.image or image_name(columns) or next(iter(columns))
         label = label_name([{key: 0 for key in columns if key != image}])
         label = options.label if isinstance(options.label, str) else label
@@ -77,6 +81,8 @@ class ArraySource(Source):
 
     def read(self, indices: Array) -> Records:
         """Point at the rows."""
+        for file in self._files:
+            file.check()
         images, pixels, first = Images.blank(len(indices)), self._pixels, self._first
         rows = np.ascontiguousarray(indices, np.int64)
         if first is None:
@@ -113,6 +119,14 @@ class ArraySource(Source):
     def identity(self) -> object:
         """Return a digest of three records, as numbers make poor keys."""
         return derived.digest(self._pixels[np.array([0, len(self) // 2, len(self) - 1])])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_files": (), "_first": None, "_in_place": self._first is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("_in_place"):  # the arrays have new addresses
+            self._first = self._described(self._pixels)
 
     def _described(self, pixels: Array) -> Array:
         """Return a table of one row, for the first of some pixels."""
@@ -157,25 +171,29 @@ def from_memory(given: Any, options: Options) -> Source:
         if not 1 <= len(parts) <= 2:
             raise ConfigError("arrays come as (images, labels); put any more in a dict")
         given = dict(zip(("image", "label"), parts, strict=False))
-    return ArraySource("arrays", {name: _column(value) for name, value in given.items()}, options)
+    files: list[MappedFile] = []
+    columns = {
+        name: _mapped(Path(value), files) if isinstance(value, str | Path) else np.asarray(value)
+        for name, value in given.items()
+    }
+    return ArraySource("arrays", columns, options, files=files)
 
 
-def _column(value: Any) -> Array:
-    return _mapped(Path(value)) if isinstance(value, str | Path) else np.asarray(value)
-
-
-def _mapped(file: Path) -> Array:
+def _mapped(path: Path, files: list[MappedFile]) -> Array:
+    files.append(MappedFile(path, str(path)))
     try:
-        array: Array = np.load(file, mmap_mode="r").view(np.ndarray)
-    except (ValueError, EOFError, AttributeError) as error:
-        raise SourceError(f"{file}: not a whole .npy file of numbers: {error}") from None
-    return array
+        return read_npy(files[-1].data.data)
+    except ValueError as error:
+        raise SourceError(f"{path}: not a whole .npy file of numbers: {error}") from None
 
 
 def open_numpy(file: Path, name: str, options: Options) -> Source:
     """Map a `.npy` file, or load a `.npz`. Its `x_train` and `y_train` count as a split."""
-    if not zipfile.is_zipfile(file):
-        return ArraySource(name, {"image": _mapped(file)}, options)
+    with file.open("rb") as stream:
+        is_archive = stream.read(2) == b"PK"
+    if not is_archive:
+        files: list[MappedFile] = []
+        return ArraySource(name, {"image": _mapped(file, files)}, options, files=files)
     try:
         with np.load(file) as archive:
             if (

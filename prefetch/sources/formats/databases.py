@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import msgpack
@@ -81,7 +82,8 @@ class OtherDatabase(DatumDatabase):
 
     def read_sample(self, index: int) -> Any:
         """Return the key and the bytes."""
-        return {"__key__": self.key(index), "value": _value(self._store, index, self, index)}
+        value = _values(self._store, np.array([index]), self, [index])(0)
+        return {"__key__": self.key(index), "value": bytes(value)}
 
     def read_metadata(self, indices: Array) -> list[Any]:
         """Return the keys."""
@@ -115,24 +117,30 @@ class PlainDatabase(PlainSamples):
 
     def read_sample(self, index: int) -> Any:
         """Return the image, and the label or text if there is any."""
-        key, value = self.key(index), _value(self._store, int(self._entries[index]), self, index)
-        if not _is_packed(value):
-            text = (
-                self._find(key.replace("image-", "label-").encode())
-                if key[:6] == "image-"
-                else None
-            )
-            more = {} if text is None else {"text": _value(self._store, text, self, index)}
-            return {"__key__": key, "image": value, **more}
-        try:
-            item = _unpacked(value)
-        except (ValueError, TypeError, LookupError) as error:
-            raise self.record_error(index, str(error) or "it is not msgpack") from None
-        if not isinstance(item, dict):
-            parts = item if isinstance(item, tuple | list) else [item]
-            names = ["image", "label", *map(str, range(2, len(parts)))]
-            item = dict(zip(names, map(_unwrapped, parts), strict=False))
-        return {"__key__": key, **item}
+        key, sample = self.key(index), self.sample_reader(np.array([index]))(0)
+        if isinstance(sample.get("image"), memoryview):
+            sample["image"] = bytes(sample["image"])
+        if (
+            key.startswith("image-")
+            and (text := self._find(f"label-{key[6:]}".encode())) is not None
+        ):
+            sample["text"] = bytes(_values(self._store, np.array([text]), self, [index])(0))
+        return {"__key__": key, **sample}
+
+    def sample_reader(self, indices: Array) -> Callable[[int], Any]:
+        """Look all values up at once."""
+        value_at = _values(self._store, self._entries[indices], self, indices.tolist())
+
+        def sample_at(row: int) -> Any:
+            value = value_at(row)
+            try:
+                return _unpacked(value) if _is_packed(bytes(value[:16])) else {"image": value}
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                raise self.record_error(
+                    int(indices[row]), str(error) or "it is not msgpack"
+                ) from None
+
+        return sample_at
 
     def _position(self, key: bytes) -> int:
         return bisect.bisect_left(range(len(self._store)), key, key=self._store.key)
@@ -149,11 +157,20 @@ class PlainDatabase(PlainSamples):
         return self._entries[np.argsort(lengths, kind="stable")]
 
 
-def _value(store: Store, entry: int, source: Source, index: int) -> bytes:
-    fetched, failures = store.values(np.array([entry]))
-    if failures or fetched.spans[0, 0] < 0:
-        raise source.record_error(index, failures.get(0, "the entry points outside the file"))
-    return fetched.piece(0).tobytes()
+def _values(
+    store: Store, entries: Array, source: Source, indices: list[int]
+) -> Callable[[int], memoryview]:
+    fetched, failures = store.values(entries)
+    spans, data = fetched.spans.tolist(), fetched.data.data
+
+    def value_at(row: int) -> memoryview:
+        if row in failures or spans[row][0] < 0:
+            raise source.record_error(
+                indices[row], failures.get(row, "the entry points outside the file")
+            )
+        return data[spans[row][0] : spans[row][1]]
+
+    return value_at
 
 
 def _is_packed(value: bytes) -> bool:
@@ -161,10 +178,16 @@ def _is_packed(value: bytes) -> bool:
     return bool(value) and 0x80 <= value[0] <= 0x9F and not is_image_file(value)
 
 
-def _unpacked(value: bytes) -> Any:
+def _unpacked(value: memoryview) -> dict[str, Any]:
     if value[0] == 0x80:
-        return load_plain(value)
-    return msgpack.unpackb(value, raw=True, object_hook=_from_msgpack_map)
+        item = load_plain(value)
+    else:
+        item = msgpack.unpackb(value, raw=True, object_hook=_from_msgpack_map)
+    if isinstance(item, dict):
+        return {str(name): part for name, part in item.items()}
+    parts = item if isinstance(item, tuple | list) else [item]
+    names = ["image", "label", *map(str, range(2, len(parts)))]
+    return dict(zip(names, map(_unwrapped, parts), strict=False))
 
 
 def _from_msgpack_map(fields: dict[bytes, Any]) -> Any:

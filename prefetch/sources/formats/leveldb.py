@@ -10,24 +10,26 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from prefetch import background, derived, limits
 from prefetch.errors import SourceError
 from prefetch.extras import require
-from prefetch.native.crc32c import checksum_of
-from prefetch.native.jit import Array
+from prefetch.native.crc32c import checksum_of, masked_crc
+from prefetch.native.jit import Array, kernel
+from prefetch.native.simd import read
 from prefetch.sources.storage.files import Fetched
-from prefetch.sources.storage.shards import LocalShards, Rows
+from prefetch.sources.storage.shards import LocalShards
 
 _TABLE_MAGIC, _FOOTER, _TRAILER = struct.pack("<Q", 0xDB4775248B80FB57), 48, 5
 _LOG_BLOCK, _FRAGMENT = 32768, struct.Struct("<IHB")
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(1, 5)
-_PLAIN, _SNAPPY, _ZSTD = range(3)
+_PLAIN, _SNAPPY = 0, 1
 _DELETION = 0
 # A row is a file's number, a piece of it, and where the value is in what that piece unpacks to.
-_FILE, _OFFSET, _SIZE, _VALUE, _VALUE_SIZE = range(5)
+_FILE, _OFFSET, _SIZE, _VALUE, _VALUE_SIZE, _IS_PACKED = range(6)
 
 _Entry = tuple[bytes, int, tuple[int, ...] | None]  # key, sequence number, and row unless deleted
 
@@ -43,9 +45,9 @@ class LevelDb:
             self._is_log = [file.suffix == ".log" for file in files]
             statuses = [file.stat() for file in files]
             self.fingerprint = derived.fingerprint(
-                "LevelDB 1", [*map(derived.file_identity, statuses)]
+                "LevelDB 2", [*map(derived.file_identity, statuses)]
             )
-            self._table = derived.remembered(self.fingerprint, lambda: _index(files)).reshape(-1, 5)
+            self._table = derived.remembered(self.fingerprint, lambda: _index(files)).reshape(-1, 6)
         except (ValueError, IndexError, struct.error, FileNotFoundError) as error:
             raise SourceError(f"{name}: not a sound LevelDB database: {error}") from None
         if not len(self._table):
@@ -57,39 +59,61 @@ class LevelDb:
 
     def key(self, index: int) -> bytes:
         """Return the key of an entry, counting in key order."""
-        row = self._table[index].tolist()
-        (contents,), failures = self._contents(self._table[index : index + 1])
-        if failures:
+        row = self._table[index : index + 1]
+        fetched, failures = self._fetch(row, 0)
+        try:
+            contents = self._contents(fetched.piece(0), *row[0, :_SIZE].tolist()).data
+            if self._is_log[row[0, _FILE]] and not failures:
+                return bytes(_sized(contents, 0)[0])
+            return next(key[:-8] for key, at, _ in _block_entries(contents) if at == row[0, _VALUE])
+        except (ValueError, IndexError, StopIteration):
             return b"%d" % index
-        if self._is_log[row[_FILE]]:
-            return bytes(_sized(contents.data, 0)[0])
-        return next(key[:-8] for key, at, _ in _block_entries(contents.data) if at == row[_VALUE])
 
     def values(self, indices: Array) -> tuple[Fetched, dict[int, str]]:
-        """Read, verify and unpack the block of each entry."""
+        """Read and verify the block of each entry. One that is not plain is unpacked."""
         table = self._table[indices]
-        contents, failures = self._contents(table)
-        places = table[:, _VALUE:].tolist()
-        values = [block[at : at + size] for block, (at, size) in zip(contents, places, strict=True)]
-        edges = np.cumsum([0, *map(len, values)])
-        data = np.concatenate([np.empty(0, np.uint8), *values])
-        data.flags.writeable = False
-        return Fetched(data, np.stack([edges[:-1], edges[1:]], 1)), failures
-
-    def _contents(self, table: Array) -> tuple[list[Array], dict[int, str]]:
-        rows: Rows = self._files.rows_in(table, table[:, _FILE])
-        fetched, failures = self._files.fetch(rows, table[:, _OFFSET], table[:, _SIZE])
-        contents = []
-        for row, (file, offset) in enumerate(table[:, :_SIZE].tolist()):
-            piece = fetched.piece(row)
+        packed = np.flatnonzero(
+            table[:, _IS_PACKED] & (table[:, _VALUE_SIZE] <= limits.RECORD_BYTES.value)
+        )
+        spare = int(table[packed, _VALUE_SIZE].sum())
+        fetched, failures = self._fetch(table, spare)
+        spans = fetched.spans[:, :1] + np.cumsum(table[:, _VALUE:_IS_PACKED], 1)
+        is_doubtful = table[:, _IS_PACKED] == 0
+        _check_blocks(fetched.data, fetched.spans, is_doubtful)
+        for row in np.flatnonzero(is_doubtful).tolist():
+            failures.setdefault(row, "its block does not match its checksum")
+        memory, at = cast("Array", fetched.data.base), len(fetched.data) - spare
+        for row, (file, offset, _, start, size, _) in zip(
+            packed.tolist(), table[packed].tolist(), strict=True
+        ):
             try:
-                contents.append(
-                    _without_headers(piece, offset) if self._is_log[file] else _block(piece)
-                )
+                memory[at : at + size] = self._contents(fetched.piece(row), file, offset)[
+                    start : start + size
+                ]
+                spans[row], at = (at, at + size), at + size
             except ValueError as error:
                 failures.setdefault(row, str(error))
-                contents.append(piece[:0])
-        return contents, failures
+        too_large = table[:, _VALUE_SIZE] > limits.RECORD_BYTES.value
+        failures |= dict.fromkeys(
+            np.flatnonzero(too_large).tolist(), f"it is over {limits.RECORD_BYTES}"
+        )
+        spans[list(failures)] = -1
+        return fetched._replace(spans=spans), failures
+
+    def _fetch(self, table: Array, spare: int) -> tuple[Fetched, dict[int, str]]:
+        rows = self._files.rows_in(table, table[:, _FILE])
+        return self._files.fetch(rows, table[:, _OFFSET], table[:, _SIZE], spare)
+
+    def _contents(self, piece: Array, file: int, offset: int) -> Array:
+        return _without_headers(piece, offset) if self._is_log[file] else _block(piece)
+
+
+@kernel
+def _check_blocks(data: Array, spans: Array, is_doubtful: Array) -> None:
+    for i in range(len(spans)):
+        start, end = spans[i, 0], spans[i, 1] - 4
+        if is_doubtful[i] and start < end:
+            is_doubtful[i] = masked_crc(data, start, end) != read(data, end, np.uint32)
 
 
 def _varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
@@ -183,23 +207,23 @@ def _table_entries(path: Path, file: int) -> Iterator[_Entry]:
     with path.open("rb", buffering=0) as stream:
         length = os.fstat(stream.fileno()).st_size
 
-        def block_at(handle: bytes | memoryview, at: int) -> tuple[memoryview, int, int]:
+        def block_at(handle: bytes | memoryview, at: int) -> tuple[memoryview, int, int, bool]:
             offset, at = _varint(handle, at)
             size = _varint(handle, at)[0] + _TRAILER
             if offset + size > length:
                 raise ValueError(f"{path.name} points past its end")
             piece = np.frombuffer(os.pread(stream.fileno(), size, offset), np.uint8)
-            return _block(piece).data, offset, size
+            return _block(piece).data, offset, size, piece[-_TRAILER] != _PLAIN
 
         footer = os.pread(stream.fileno(), _FOOTER, max(0, length - _FOOTER))
         if not footer.endswith(_TABLE_MAGIC):
             raise ValueError(f"{path.name} is cut short")
         index = block_at(footer, _varint(footer, _varint(footer, 0)[1])[1])[0]
         for _, handle, _ in _block_entries(index):
-            block, offset, size = block_at(index, handle)
+            block, offset, size, is_packed = block_at(index, handle)
             for key, at, value_size in _block_entries(block):
                 sequence, kind = divmod(int.from_bytes(key[-8:], "little"), 256)
-                row = None if kind == _DELETION else (file, offset, size, at, value_size)
+                row = None if kind == _DELETION else (file, offset, size, at, value_size, is_packed)
                 yield key[:-8], sequence, row
 
 
@@ -240,7 +264,7 @@ def _log_entries(path: Path, file: int) -> Iterator[_Entry]:
             if kind != _DELETION:
                 value, at = _sized(view, at)
                 offset, last = _in_file(start, first), _in_file(start, at - 1)
-                row = (file, offset, last + 1 - offset, at - len(value) - first, len(value))
+                row = (file, offset, last + 1 - offset, at - len(value) - first, len(value), True)
             yield bytes(key), sequence + number, row
 
 

@@ -7,8 +7,6 @@ touches only branch and leaf pages, and checks each offset that it follows.
 
 from __future__ import annotations
 
-import mmap
-import os
 import struct
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +18,7 @@ from prefetch.errors import SourceError
 from prefetch.native.jit import Array, inlined, kernel, signed
 from prefetch.native.simd import read
 from prefetch.sources.storage.files import Fetched
+from prefetch.sources.storage.mapped import MappedFile
 
 _MAGIC = 0xBEEFC0DE
 _PAGE_HEADER_OF_FORMAT = {1: 16, 3: 24}  # written by LMDB 0.9 and 1.0
@@ -53,21 +52,21 @@ class BTree:
 
     def __init__(self, path: Path, name: str) -> None:
         self._name = name
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if status.st_size == 0:
-                raise SourceError(f"{name}: the database file is empty")
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.data = np.frombuffer(self._map, np.uint8)
+        self._file = MappedFile(path, name)
+        self._map, self.data = self._file.map, self._file.data
         self._page_header, meta = self._newest_meta()
         self._page_size = meta.page_size
         self._used_bytes = (meta.last_page + 1) * meta.page_size
-        self._check_size()
+        if len(self.data) < self._used_bytes:
+            raise SourceError(
+                f"{name}: the database is truncated: "
+                f"{len(self.data):,} of its {self._used_bytes:,} bytes are there"
+            )
         if meta.file_flags & _ENCRYPTED or meta.table_flags & _DUPLICATE_KEYS:
             raise SourceError(f"{name}: encrypted and duplicate-key databases are not supported")
         if meta.entries == 0:
             raise SourceError(f"{name}: the database holds no records")
-        self.fingerprint = derived.fingerprint("lmdb", derived.file_identity(status), meta)
+        self.fingerprint = derived.fingerprint("lmdb", self._file.identity, meta)
         if meta.leaves < _LEAVES_WORTH_REMEMBERING:
             self._nodes = self._walk(meta)
         else:
@@ -84,13 +83,13 @@ class BTree:
 
     def key(self, index: int) -> bytes:
         """Return the key of entry `index`, counting in key order."""
-        self._check_size()
+        self._file.check()
         start = int(self._nodes[index]) + _NODE_HEADER
         return self._map[start : start + int.from_bytes(self._map[start - 2 : start], "little")]
 
     def values(self, indices: Array) -> tuple[Fetched, dict[int, str]]:
         """Return where each value starts and ends in the map; -1 for one outside the file."""
-        self._check_size()
+        self._file.check()
         spans = np.empty((len(indices), 2), np.int64)
         if not _find_values(
             self.data, self._nodes, indices, self._page_size, self._page_header, spans
@@ -111,15 +110,6 @@ class BTree:
                 raise SourceError(f"{self._name}: the database's first pages are damaged")
             return header, max(first, second, key=lambda meta: meta.transaction)
         raise SourceError(f"{self._name}: not an LMDB database (it starts {self._map[:8]!r})")
-
-    def _check_size(self) -> None:
-        # Touching a page that the file no longer has would kill the process with SIGBUS.
-        size = self._map.size()
-        if size < self._used_bytes:
-            raise SourceError(
-                f"{self._name}: the database is truncated: "
-                f"{size:,} of its {self._used_bytes:,} bytes are there"
-            )
 
     def _walk(self, meta: _Meta) -> Array:
         pages = self.data[: self._used_bytes]

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from prefetch import checks
+from prefetch import checks, limits
 from prefetch.errors import ConfigError
 from prefetch.sources.base import Source
 from prefetch.sources.options import Options
@@ -26,9 +26,27 @@ _NOT_FROM_A_FILE = ("allow_pipe", "storage_options", "usual_split", "thread_safe
 def parse_spec(location: str, text: bytes) -> Any:
     """Return the contents of a YAML file."""
     try:
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError) as error:
+        if len(text) > limits.CONFIG_BYTES.value >> 6:  # YAML is that much slower to parse
+            raise ConfigError(f"{shown(location)}: it is over a 64th of {limits.CONFIG_BYTES}")
+        spec = yaml.safe_load(text)
+        if _values_in(spec, {}) > 16 * len(text) + 1000:
+            raise ConfigError(f"{shown(location)}: its aliases repeat each other too often")
+        return spec
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{shown(location)}: not YAML: {error}") from None
+
+
+def _values_in(value: Any, known: dict[int, int]) -> int:
+    if id(value) not in known:
+        parts = (
+            value.values()
+            if isinstance(value, dict)
+            else value
+            if isinstance(value, list | tuple)
+            else ()
+        )
+        known[id(value)] = 1 + sum(_values_in(part, known) for part in parts)
+    return known[id(value)]
 
 
 def open_mix(location: str, spec: Any, open_dataset: Callable[..., Source]) -> Source:

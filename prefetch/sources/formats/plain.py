@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from prefetch import activity
+from prefetch.background import ProcessLock
 from prefetch.errors import PrefetchError, RecordError
 from prefetch.images.table import Images
 from prefetch.native.jit import Array
@@ -37,9 +38,11 @@ class PlainSamples(Source):
         """Take the image and label out of each sample."""
         images, (choice, form) = Images.blank(len(indices)), self._label
         labels = form and form.column(len(indices))
-        for row, index in enumerate(indices.tolist()):
+        is_all, sample_at = activity.is_about(indices), self.sample_reader(indices)
+        for row in range(len(indices)):
+            activity.narrow(row if is_all else None)
             try:
-                sample = self.read_sample(index)
+                sample = sample_at(row)
                 image = image_of(sample, self.image_choice)
                 put_image(images, row, image, self.pixel_order, self.stored_layout)
                 if form and labels is not None:
@@ -49,6 +52,10 @@ class PlainSamples(Source):
             except (ValueError, LookupError, TypeError, OSError) as error:
                 images.fail(row, str(error))
         return Records(images, labels)
+
+    def sample_reader(self, indices: Array) -> Callable[[int], Any]:
+        """Return a function from a row of some records to its sample, which may lack a key."""
+        return lambda row: self.read_sample(int(indices[row]))
 
     def read_metadata(self, indices: Array) -> list[Any]:
         """Return whole samples."""
@@ -84,7 +91,7 @@ class ObjectSource(PlainSamples):
         self.image_choice, self.stored_layout = options.image, options.stored_layout
         self.pixel_order, self.classes = options.order_or_rgb, getattr(dataset, "classes", None)
         self.label_choice = None if options.label is None and not options.classes else False
-        self._turn = contextlib.nullcontext() if options.thread_safe else threading.Lock()
+        self._turn = contextlib.nullcontext() if options.thread_safe else ProcessLock()
 
     def __len__(self) -> int:
         return self._length

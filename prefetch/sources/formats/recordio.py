@@ -15,7 +15,7 @@ from prefetch.native.jit import Array, inlined, kernel, signed, start_of
 from prefetch.native.simd import copy_bytes, read, store
 from prefetch.sources.formats.sharded import ShardedSource
 from prefetch.sources.records import Records
-from prefetch.sources.storage.shards import SCANNED_AT_ONCE, Layout, Rows
+from prefetch.sources.storage.shards import SCANNED_AT_ONCE, Gap, Layout, Rows
 
 _MAGIC = 0xCED7230A
 _MAGIC_BYTES = struct.pack("<I", _MAGIC)
@@ -104,23 +104,44 @@ def _first_labels(table: Array) -> Array:
     return table[:, _LABEL_BITS].astype(np.uint32).view(np.float32)
 
 
-def _scan(data: Array, path: Path | None) -> Iterator[Array]:
-    runs, at, fault = [], 0, 0
-    while at < len(data) and not fault:
-        rows = np.empty((SCANNED_AT_ONCE, 5), np.int64)
+def _scan(data: Array, path: Path | None) -> Iterator[Array | Gap]:
+    found: list[Array | Gap] = []
+    at = 0
+    while at < len(data):
+        rows = np.empty((min(SCANNED_AT_ONCE, len(data) // 8 + 1), 5), np.int64)
         count, at, fault = _find_records(data, at, rows, np.zeros(32, np.uint8))
-        runs.append(rows[:count])
-        yield rows[:0]
-    table = np.concatenate([np.empty((0, 5), np.int64), *runs])
-    has_image = table[:, _LABEL_COUNT] != _NO_IMAGE
-    if np.any(table[~has_image, _ID] == 0):  # InsightFace: a header, and a record for each person
-        table = table[has_image]
-        table[:, _LABEL_COUNT] = table[:, _LABEL_COUNT].clip(max=1)
-    yield table
-    if fault == _DAMAGED:
-        raise ValueError(f"not a RecordIO file, or damaged: no record starts at byte {at:,}")
-    if fault or (path and _last_listed_offset(path) >= len(data)):
-        raise ValueError(f"it is cut short: the record at byte {at:,} is missing or incomplete")
+        found.append(rows[:count].copy())
+        if fault:
+            after = _next_start(data, at + 4)
+            cause = (
+                "it is cut short"
+                if fault == _CUT_SHORT and after == len(data)
+                else "not a RecordIO file, or damaged"
+            )
+            found.append(Gap(at, f"{cause}: there is no whole record at byte {at:,}"))
+            at = after
+    tables = [run for run in found if not isinstance(run, Gap)]
+    # InsightFace's files have a header record, and one for each person.
+    has_people = any(
+        np.any((run[:, _LABEL_COUNT] == _NO_IMAGE) & (run[:, _ID] == 0)) for run in tables
+    )
+    for run in found:
+        if has_people and not isinstance(run, Gap):
+            run = run[run[:, _LABEL_COUNT] != _NO_IMAGE]
+            run[:, _LABEL_COUNT] = run[:, _LABEL_COUNT].clip(max=1)
+        yield run
+    if path and len(found) == len(tables) and _last_listed_offset(path) >= len(data):
+        yield Gap(at, "it is cut short: its .idx lists more records")
+
+
+@kernel
+def _next_start(data: Array, at: int) -> int:
+    """Find the next record. No payload holds the magic number at a multiple of four bytes."""
+    while at + 8 <= len(data):
+        if read(data, at, np.uint32) == _MAGIC and _chunk(data, at)[0] <= _FIRST_PART:
+            return at
+        at += 4
+    return len(data)
 
 
 def _last_listed_offset(path: Path) -> int:

@@ -30,7 +30,7 @@ class ShardedSource(Source):
     def __init__(self, name: str, locations: Sequence[str], options: Options) -> None:
         self.name, self.options = name, options
         self.is_remote, self.pixel_order = any(map(is_remote, locations)), options.order_or_rgb
-        self.shards = _opened(locations, self.layout(), options)
+        self.shards = _opened(locations, self.layout()._replace(salvage=options.salvage), options)
         self.fingerprint = self.shards.fingerprint
         self.settle()
 
@@ -60,10 +60,18 @@ class ShardedSource(Source):
 
     def read(self, indices: Array) -> Records:
         """Return the records with these numbers."""
-        parts = [
-            (rows, self.records(self.shards.rows(indices[rows]))) for rows in self.runs(indices)
-        ]
+        parts = [(rows, self._read(self.shards.rows(indices[rows]))) for rows in self.runs(indices)]
         return parts[0][1] if len(parts) == 1 else merged(len(indices), parts)
+
+    def _read(self, rows: Rows) -> Records:
+        records = self.records(rows)
+        for row in np.flatnonzero(rows.table[:, 0] < 0).tolist():
+            records.images.fail(row, self._gap(rows, row))
+        return records
+
+    def _gap(self, rows: Rows, row: int) -> str:
+        name, at = file_name(self.shards.names[rows.shards[row]]), -1 - rows.table[row, 0]
+        return f"{name} is cut short or damaged at byte {at:,}, and any number of records are lost"
 
     def runs(self, indices: Array) -> list[Array]:
         """Split some records into groups whose shards can all be open at once."""
@@ -81,6 +89,8 @@ class ShardedSource(Source):
 
     def piece(self, row: Rows, offset: int, size: int) -> Array:
         """Read a piece of one row's file."""
+        if row.table[0, 0] < 0:
+            raise ValueError(self._gap(row, 0))
         fetched, failures = self.shards.fetch(row, np.array([offset]), np.array([size]))
         if failures:
             raise ValueError(failures[0])

@@ -8,6 +8,7 @@ import numpy as np
 
 from prefetch.native.jit import Array, helper, inlined, kernel, signed
 from prefetch.native.simd import read
+from prefetch.sources.storage.shards import Gap
 
 BLOCK = 512
 _MEMBERS_AT_ONCE, _LONGEST_NAME = 16384, 4096
@@ -24,27 +25,28 @@ Member = tuple[str, int, int, int]  # name, and offset of first header, of data,
 def is_tar(start: bytes) -> bool:
     """Say whether some bytes begin with a tar header, or are an empty tar."""
     block = np.frombuffer(start[:BLOCK], np.uint8)
-    return len(block) == BLOCK and (_starts_with_header(block) or not any(start[: 2 * BLOCK]))
+    return len(block) == BLOCK and (_next_header(block, 0) == 0 or not any(start[: 2 * BLOCK]))
 
 
-def members(data: Array, is_whole: bool = True) -> Iterator[list[Member]]:
+def members(data: Array, is_whole: bool = True) -> Iterator[list[Member] | Gap]:
     """Yield runs of regular files. A whole tar must have its end; tars may follow one another."""
     at, most = 0, min(_MEMBERS_AT_ONCE, len(data) // BLOCK + 1)
     rows, names = np.empty((most, 3), np.int64), np.empty(64 * most + 2 * _LONGEST_NAME, np.uint8)
-    while True:
+    while at < len(data):
         count, used, at, fault, has_ended = _list_members(data, at, rows, names)
         listed = names[:used].tobytes().decode(errors="surrogateescape").split("\0")
         yield list(zip(listed, *rows[:count].T.tolist(), strict=False))
-        if fault == _DAMAGED:
-            raise ValueError(f"not a tar file, or damaged: there is no header at byte {at:,}")
-        if fault == _IS_SPARSE:
-            raise ValueError(f"the member at byte {at:,} is sparse, which is not supported")
-        if fault or (at >= len(data) and is_whole and not has_ended):
-            raise ValueError(
-                f"it is cut short: the tar stops at byte {len(data):,}, before its end"
-            )
-        if at >= len(data):
+        if fault == _CUT_SHORT or (at >= len(data) and is_whole and not has_ended):
+            yield Gap(at, f"it is cut short: the tar stops at byte {len(data):,}, before its end")
             return
+        if fault:
+            cause = (
+                "sparse, which is not supported"
+                if fault == _IS_SPARSE
+                else "damaged, or this is no tar"
+            )
+            yield Gap(at, f"the header at byte {at:,} is {cause}")
+            at = _next_header(data, at + BLOCK)
 
 
 @helper
@@ -78,8 +80,12 @@ def _is_header(data: Array, at: int, total: int) -> bool:
 
 
 @kernel
-def _starts_with_header(data: Array) -> bool:
-    return _is_header(data, 0, _sum_of_block(data, 0))
+def _next_header(data: Array, at: int) -> int:
+    while at + BLOCK <= len(data):
+        if _is_header(data, at, _sum_of_block(data, at)):
+            return at
+        at += BLOCK
+    return len(data)
 
 
 @helper

@@ -23,7 +23,7 @@ from prefetch.sources.records import Records
 from prefetch.sources.samples.decoding import is_image_file
 from prefetch.sources.samples.fields import IMAGE_NAMES, image_name, image_of, label_name, put_image
 from prefetch.sources.samples.steps import missing
-from prefetch.sources.storage.shards import SCANNED_AT_ONCE, Layout, Rows
+from prefetch.sources.storage.shards import SCANNED_AT_ONCE, Gap, Layout, Rows
 
 _HEADER, _FRAMING = 12, 16
 _FIRST, _SECOND, _INTEGERS, _LONE_INTEGER = 1 << 3 | BYTES, 2 << 3 | BYTES, 3 << 3 | BYTES, 1 << 3
@@ -163,41 +163,46 @@ def _features(record: Array) -> dict[str, Any]:
     return sample
 
 
-def _scan(data: Array, path: Path | None) -> Iterator[Array]:
-    if path and (listed := _listed_in_index(path, len(data))) is not None:
+def _scan(data: Array, path: Path | None) -> Iterator[Array | Gap]:
+    listed, at = _listed_in_index(path) if path else np.empty((0, 2), np.int64), 0
+    if len(listed) and listed[-1].sum() == len(data):
         yield listed
         return
-    at = 0
     while at < len(data):
-        rows = np.empty((SCANNED_AT_ONCE, 2), np.int64)
+        rows = np.empty((min(SCANNED_AT_ONCE, len(data) // _FRAMING + 1), 2), np.int64)
         count, at, outcome = _find_records(data, at, rows)
         yield rows[:count].copy()
         if outcome == _Outcome.CUT_SHORT:
-            raise ValueError(f"it is cut short, within the record at byte {at:,}")
+            yield Gap(at, f"it is cut short, within the record at byte {at:,}")
+            return
         if outcome:
-            raise ValueError(f"not a TFRecord file, or damaged: no record starts at byte {at:,}")
+            yield Gap(at, f"not a TFRecord file, or damaged: no record starts at byte {at:,}")
+            at = _next_header(data, at + 1)
+    if len(data) in listed[:, 0]:
+        yield Gap(at, f"it is cut short: its .idx lists {listed[-1].sum():,} bytes")
 
 
-def _listed_in_index(path: Path, size: int) -> Array | None:
-    """Return the rows of DALI's index, if there is one that fits the file."""
+def _listed_in_index(path: Path) -> Array:
+    """Return the rows of DALI's index, if there is one and they follow each other."""
     for index in (Path(f"{path}.idx"), path.with_suffix(".idx")):
         with contextlib.suppress(OSError, ValueError, OverflowError):
             rows = np.array(index.read_text("utf-8-sig").split(), np.int64).reshape(-1, 2)
-            edges = np.cumsum([0, *rows[:, 1].tolist()])
+            starts = np.cumsum(rows[:, 1]) - rows[:, 1]
             if (
-                len(rows)
-                and np.array_equal(edges[:-1], rows[:, 0])
-                and rows[:, 1].min() >= _FRAMING
+                np.array_equal(starts, rows[:, 0])
+                and _FRAMING <= rows[:, 1].min() <= rows.max() < 1 << 60
             ):
-                if edges[-1] == size and index.stat().st_mtime >= path.stat().st_mtime - 60:
-                    return rows
-                if size in edges[:-1]:
-                    break
-    else:
-        return None
-    raise ValueError(
-        f"it is cut short: {index.name} lists {edges[-1]:,} bytes, and {size:,} are there"
-    )
+                return rows
+    return np.empty((0, 2), np.int64)
+
+
+@kernel
+def _next_header(data: Array, at: int) -> int:
+    while at + _HEADER <= len(data):
+        if masked_crc(data, at, at + 8) == read(data, at + 8, np.uint32):
+            return at
+        at += 1
+    return len(data)
 
 
 @kernel

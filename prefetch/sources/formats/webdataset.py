@@ -12,22 +12,25 @@ from typing import Any
 import numpy as np
 
 from prefetch import derived
-from prefetch.images.table import Images
+from prefetch.images.table import Images, Kind, Order
 from prefetch.native.jit import Array
 from prefetch.sources.formats import tar
 from prefetch.sources.formats.plain import EXAMPLES
 from prefetch.sources.formats.sharded import ShardedSource
 from prefetch.sources.records import Records
-from prefetch.sources.samples.decoding import INTEGER_SUFFIXES
+from prefetch.sources.samples.decoding import INTEGER_SUFFIXES, NPY_MAGIC
 from prefetch.sources.samples.fields import image_name, image_of, label_name, pick, put_image
 from prefetch.sources.samples.steps import matches
-from prefetch.sources.storage.shards import Layout, Rows
+from prefetch.sources.storage.files import Fetched
+from prefetch.sources.storage.shards import Gap, Layout, Rows
 
 _START, _END, _IMAGE, _IMAGE_SIZE, _LABEL = range(5)
-_UNUSUAL, _NO_LABEL = 0, -(1 << 63)  # in place of an image's offset, and of a label
+_NOWHERE, _NO_LABEL = (0, 0), -(1 << 63)
+_ROWS_AT_ONCE = 4096
 _SKIPPED = re.compile(r"__[^/]*__(/|$)")
 
 Fields = dict[str, tuple[int, int]]  # each member's offset and size
+_Group = tuple[str, int, Fields, str]  # a sample's key, start, members, and any that it has twice
 
 
 class WebDatasetSource(ShardedSource):
@@ -87,9 +90,7 @@ class WebDatasetSource(ShardedSource):
         fetched, _ = self.shards.fetch(rows, table[:, _IMAGE], table[:, _IMAGE_SIZE])
         images = Images.of_files(fetched.data, fetched.spans)
         sizes = images.rows["size"].copy()
-        by_hand = sizes == 0
-        by_hand[~by_hand] = fetched.data[fetched.spans[~by_hand, 0]] == 0x93  # a .npy file
-        for row in np.flatnonzero(by_hand).tolist():
+        for row in _take_arrays(images, fetched, self.pixel_order, layout).tolist():
             try:
                 if sizes[row]:
                     image = fetched.piece(row).data
@@ -140,7 +141,10 @@ class WebDatasetSource(ShardedSource):
         return self._parsed(data, image - start)
 
     def _parsed(self, data: Array, unread: int = -1) -> dict[str, Any]:
-        for key, _, fields, twice in self._grouped(tar.members(data, is_whole=False)):
+        for group in self._grouped(tar.members(data, is_whole=False)):
+            if isinstance(group, Gap):
+                raise ValueError(group.cause)
+            key, _, fields, twice = group
             if twice:
                 raise ValueError(f"the tar has its member {key}.{twice} twice")
             read = ((name, at, size) for name, (at, size) in fields.items() if at != unread)
@@ -150,35 +154,36 @@ class WebDatasetSource(ShardedSource):
             }
         raise ValueError("its members are gone")
 
-    def _scan(self, data: Array, _path: Path | None) -> Iterator[Array]:
-        rows, view, label_name = [], data.data, self._class
-        try:
-            for _, start, fields, twice in self._grouped(tar.members(data)):
-                at, size = fields.get(label_name, (0, 0))
-                try:
-                    label = int(view[at : at + size].tobytes()) if 0 < size < 19 else _NO_LABEL
-                except ValueError:
-                    label = _NO_LABEL
-                image = (
-                    (_UNUSUAL, 0)
-                    if twice
-                    else fields.get(self._image_among(tuple(fields)), (_UNUSUAL, 0))
-                )
-                at, size = max(fields.values())
-                rows.append((start, at + (size + tar.BLOCK - 1 & -tar.BLOCK), *image, label))
-                if len(rows) == 4096:
-                    yield np.array(rows)
-                    rows = []
-        except ValueError:
-            yield np.array(rows, np.int64).reshape(-1, 5)
-            raise
+    def _scan(self, data: Array, _path: Path | None) -> Iterator[Array | Gap]:
+        rows, view = [], data.data
+        for group in self._grouped(tar.members(data)):
+            if not isinstance(group, Gap):
+                rows.append(self._row(view, *group[1:]))
+            if isinstance(group, Gap) or len(rows) == _ROWS_AT_ONCE:
+                yield np.array(rows, np.int64).reshape(-1, 5)
+                rows = []
+            if isinstance(group, Gap):
+                yield group
         yield np.array(rows, np.int64).reshape(-1, 5)
 
-    def _grouped(self, runs: Iterable[list[tar.Member]]) -> Iterator[tuple[str, int, Fields, str]]:
-        """Yield each sample's key, start and members, and the name of any that it has twice."""
+    def _row(self, data: memoryview, start: int, fields: Fields, twice: str) -> tuple[int, ...]:
+        at, size = fields.get(self._class, _NOWHERE)
+        try:
+            label = int(data[at : at + size].tobytes()) if 0 < size < 19 else _NO_LABEL
+        except ValueError:
+            label = _NO_LABEL
+        image = _NOWHERE if twice else fields.get(self._image_among(tuple(fields)), _NOWHERE)
+        at, size = max(fields.values())
+        return start, at + (size + tar.BLOCK - 1 & -tar.BLOCK), *image, label
+
+    def _grouped(self, runs: Iterable[list[tar.Member] | Gap]) -> Iterator[_Group | Gap]:
         current, start, fields, twice = "", 0, Fields(), ""
         has_hooks = self.options.rename_files or self.options.select_files
         for run in runs:
+            if isinstance(run, Gap):  # the sample before it may lack members, and is lost too
+                yield run
+                current, fields = "", {}
+                continue
             for name, header, at, size in self._chosen(run) if has_hooks else run:
                 base = name.rfind("/") + 1
                 dot = name.find(".", base)
@@ -205,6 +210,28 @@ class WebDatasetSource(ShardedSource):
                 name = rename(name)
             if not select or (matches(name, select) if isinstance(select, str) else select(name)):
                 yield name, header, at, size
+
+
+def _take_arrays(images: Images, fetched: Fetched, order: Order, layout: str | None) -> Array:
+    """Describe all `.npy` members that are like the first. Return the rows that are left."""
+    starts, sizes = fetched.spans[:, 0], images.rows["size"].copy()
+    is_left = sizes == 0
+    is_left[~is_left] = fetched.data[starts[~is_left]] == NPY_MAGIC[0]
+    first, model = int(np.argmax(is_left & (sizes > 0))), Images.blank(1)
+    if is_left[first]:
+        with contextlib.suppress(ValueError):
+            put_image(model, 0, fetched.piece(first).data, order, layout)
+    header = int(model.rows["address"][0] - images.rows["address"][first])
+    if model.rows["kind"][0] < Kind.ENCODED and 0 < header < min(
+        sizes[first], 1024
+    ):  # not converted
+        alike = np.flatnonzero(is_left & (sizes == sizes[first]))
+        headers = np.lib.stride_tricks.sliding_window_view(fetched.data, header)[starts[alike]]
+        alike = alike[(headers == fetched.piece(first)[:header]).all(1)]
+        addresses = images.rows["address"][alike] + header
+        images.rows[alike] = model.rows[0]
+        images.rows["address"][alike], is_left[alike] = addresses, False
+    return np.flatnonzero(is_left)
 
 
 def _image_among(choice: Any, names: tuple[str, ...]) -> str:

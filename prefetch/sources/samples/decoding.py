@@ -41,7 +41,9 @@ def read_npy(data: bytes | memoryview) -> Array:
     """Return a read-only view of the array in a `.npy` file."""
     start = 10 if data[6:7] == b"\x01" else 12
     start += int.from_bytes(data[8:start], "little")
-    shape, is_fortran, dtype = _npy_header(bytes(data[:start]))
+    shape, is_fortran, dtype = _npy_header(bytes(data[: min(start, 1 << 16)]))
+    if min(shape, default=0) < 0 or math.prod(shape) * max(1, dtype.itemsize) > len(data) - start:
+        raise ValueError(f"its header claims the shape {shape}, which its bytes do not fill")
     values = np.frombuffer(data, dtype, math.prod(shape), start)
     return values.reshape(shape, order="F" if is_fortran else "C")
 
@@ -52,7 +54,10 @@ def _npy_header(header: bytes) -> Any:
     read = (
         npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
     )
-    return read(stream)
+    try:
+        return read(stream)
+    except Exception as error:  # it is parsed as Python, and fails as that does
+        raise ValueError(f"its header is damaged: {error}") from None
 
 
 def _read_npz(data: bytes) -> dict[str, Array]:

@@ -6,10 +6,11 @@ import io
 import pickle
 import pickletools
 import re
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+_LONGEST_LINE = 4096
 _MOST_VALUES = 50_000_000  # shared references can make a few bytes stand for billions
 
 
@@ -82,11 +83,28 @@ class _Unpickler(pickle.Unpickler):
         return _Sealed(_STAND_INS[f"{module}.{name}"])
 
 
-def load_plain(data: bytes) -> Any:
+class _Reader:
+    """A stream whose long reads are views, so that looking it over copies no image."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._data, self._at = memoryview(data), 0
+
+    def read(self, count: int) -> Any:
+        part = self._data[self._at : self._at + count]
+        self._at += len(part)
+        return part if len(part) > _LONGEST_LINE else bytes(part)
+
+    def readline(self) -> bytes:
+        ahead = bytes(self._data[self._at : self._at + _LONGEST_LINE])
+        end = ahead.find(b"\n") if b"\n" in ahead else bytes(self._data[self._at :]).find(b"\n")
+        return bytes(self.read(end + 1))
+
+
+def load_plain(data: bytes | memoryview) -> Any:
     """Return a pickle's numbers, strings, arrays and containers, or raise ValueError."""
     try:
         # The unpickler allocates whatever a length or a memo number claims, before reading on.
-        for operation, argument, _ in pickletools.genops(data):
+        for operation, argument, _ in pickletools.genops(cast("Any", _Reader(data))):
             if operation.name.endswith(("PUT", "FRAME")) and int(argument or 0) > len(data):
                 raise ValueError("the pickle is damaged")
         loaded = _Unpickler(io.BytesIO(data), encoding="latin1").load()

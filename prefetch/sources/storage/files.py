@@ -14,7 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed, start_of, view
+from prefetch import activity
+from prefetch.native.jit import (
+    Array,
+    Row,
+    brief_kernel,
+    helper,
+    inlined,
+    kernel,
+    signed,
+    start_of,
+    view,
+)
 from prefetch.native.simd import read
 
 # `size` is -1 for a whole file. `stamp` is the file's as it must still be, or 0 for any.
@@ -31,6 +42,7 @@ _pread: Any = types.ExternalFunction("pread", _long(_int, _long, _long, _long))
 
 # `struct statx`, unlike `struct stat`, is laid out alike on every processor.
 _AT_FDCWD, _AT_EMPTY_PATH, _BASIC_STATS = -100, 0x1000, 0x7FF
+_AT_STATX_DONT_SYNC = 0x4000  # take what is cached, rather than ask a server
 _STATX_BYTES, _SIZE_AT, _MTIME_AT = 256, 40, 112
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # a named pipe must not hang us
 _LONGEST_PATH = 4096
@@ -59,16 +71,22 @@ class Paths:
         """All of them, each followed by a zero byte."""
         return self._text
 
-    def read(self, pieces: Array, most_bytes: int) -> Fetched:
-        """Read each `PIECE` of at most `most_bytes`. One that cannot be read gets a `fault`."""
+    def read(self, pieces: Array, most_bytes: int, spare: int = 0) -> Fetched:
+        """Read each `PIECE` of at most `most_bytes`. One that cannot be read gets a `fault`.
+
+        The result ends in `spare` bytes for the caller's use.
+        """
         work = np.zeros(_STATX_BYTES + 8 + len(self._prefix) + _LONGEST_PATH, np.uint8)
         work[_STATX_BYTES + 8 :][: len(self._prefix)] = self._prefix
         names = _Names(self._text, self._starts, work, len(self._prefix))
-        data = np.empty(_lay_out(names, pieces, most_bytes), np.uint8)
+        activity.narrow(lambda: os.fsdecode(work[_STATX_BYTES + 8 :].tobytes().partition(b"\0")[0]))
+        data = np.empty(_lay_out(names, pieces, most_bytes) + spare, np.uint8)
         spans = np.empty((len(pieces), 2), np.int64)
         faults = _read_pieces(names, pieces, data, spans, np.empty(_AT_ONCE, np.int32))
-        data.flags.writeable = False
-        return Fetched(data, spans, faults)
+        activity.narrow(None)
+        shown = data.view()
+        shown.flags.writeable = False  # as a map is, so that kernels are compiled once
+        return Fetched(shown, spans, faults)
 
 
 class Fetched(NamedTuple):
@@ -101,6 +119,21 @@ def _stamp(status: Array) -> int:
     seconds, nanos = read(status, _MTIME_AT, np.int64), read(status, _MTIME_AT + 8, np.uint32)
     size = read(status, _SIZE_AT, np.int64)
     return int((seconds * 10**9 + signed(nanos) + (size << 8)) & (1 << 62) - 1 | 1 << 62)
+
+
+def stamp_now(descriptor: int) -> int:
+    """Return the stamp of an open file, without giving up the GIL as `os.fstat` does."""
+    return _stamp_of_open_file(descriptor, np.zeros(_STATX_BYTES + 8, np.uint8))
+
+
+@brief_kernel
+def _stamp_of_open_file(descriptor: int, work: Array) -> int:
+    status, flags = start_of(work), _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC
+    return (
+        0
+        if _statx(descriptor, status + _STATX_BYTES, flags, _BASIC_STATS, status)
+        else _stamp(work)
+    )
 
 
 @inlined
@@ -177,6 +210,7 @@ def _read_pieces(names: _Names, pieces: Array, data: Array, spans: Array, opened
         for i in range(count):
             piece = pieces[first + i]
             if not piece.fault:
+                _full_path(names, piece.path)  # to show where a stall is
                 piece.fault = _read_fully(opened[i], piece, start_of(data) + piece.at)
             spans[first + i, 0] = piece.at
             spans[first + i, 1] = piece.at + (0 if piece.fault else piece.size)

@@ -24,15 +24,24 @@ SCANNED_AT_ONCE = 16384  # rows
 _WORTH_REMEMBERING = 1000  # records
 
 
+class Gap(NamedTuple):
+    """A place where a file is cut short, or where its framing is damaged."""
+
+    at: int
+    cause: str
+
+
 class Layout(NamedTuple):
     """What storage needs to know of a format."""
 
     columns: int
     recognises: Callable[[bytes], bool]  # from the start of an uncompressed file
     # Given a file's bytes, and its path if it is an original, this yields runs of rows, whose first
-    # column is an offset. It raises ValueError where the file is cut short or damaged.
-    scan: Callable[[Array, Path | None], Iterator[Array]]
+    # column is an offset. After a `Gap` it goes on from the next record that it can find.
+    # It raises ValueError if there is no finding any.
+    scan: Callable[[Array, Path | None], Iterator[Array | Gap]]
     key: object  # changes whenever `scan` would give other rows; None if that cannot be known
+    salvage: bool = False  # whether a gap becomes a bad record, with -1 - offset in its row
 
 
 class Rows(NamedTuple):
@@ -73,12 +82,14 @@ class Shards(ABC):
         """Return the shard that each record is in."""
         return np.searchsorted(self.bounds, indices, "right") - 1
 
-    def fetch(self, rows: Rows, offsets: Array, sizes: Array) -> tuple[Fetched, dict[int, str]]:
+    def fetch(
+        self, rows: Rows, offsets: Array, sizes: Array, spare: int = 0
+    ) -> tuple[Fetched, dict[int, str]]:
         """Read a piece of each record's file. Return them, and why any is too large."""
         pieces = np.zeros(len(offsets), PIECE)
         pieces["path"], pieces["stamp"] = rows.path_numbers, rows.stamps
         pieces["offset"], pieces["size"] = offsets, sizes
-        fetched, failures = rows.paths.read(pieces, limits.RECORD_BYTES.value), {}
+        fetched, failures = rows.paths.read(pieces, limits.RECORD_BYTES.value, spare), {}
         for row in np.flatnonzero(pieces["fault"]).tolist() if fetched.faults else ():
             fault, name = int(pieces["fault"][row]), self.names[rows.shards[row]]
             if fault != TOO_LARGE:
@@ -122,7 +133,8 @@ class LocalShards(Shards):
             if any(map(is_packed, files)):
                 return None
             table = _index(files, layout, sum(status.st_size for status in statuses))
-            if layout.key is not None and table[len(files)] >= _WORTH_REMEMBERING:
+            is_sound = table[len(files) + 1 :: layout.columns].min(initial=0) >= 0
+            if layout.key is not None and is_sound and table[len(files)] >= _WORTH_REMEMBERING:
                 derived.remember(name, table)
         return cls(files, layout, table, statuses)
 
@@ -190,6 +202,11 @@ def scanned(
     try:
         for run in layout.scan(data, original):
             background.check_stop()
+            if isinstance(run, Gap):
+                if not layout.salvage:
+                    raise ValueError(f"{run.cause} (salvage=True reads what is left)")
+                runs.append(np.array([[-1 - run.at, *[0] * (layout.columns - 1)]]))
+                continue
             runs.append(run)
             reached = int(run[-1, 0]) if len(run) else done
             advance(reached - done)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import secrets
@@ -13,15 +14,16 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from prefetch import background, derived, machine
+from prefetch import activity, background, derived, machine
 from prefetch.errors import SourceError
 from prefetch.native.jit import Array
 from prefetch.sources.storage import staging
 from prefetch.sources.storage.files import Paths
-from prefetch.sources.storage.shards import Layout, Rows, Shards, scanned
+from prefetch.sources.storage.shards import Gap, Layout, Rows, Shards, scanned
 from prefetch.sources.storage.staging import Copy
 from prefetch.sources.storage.transport import Transport, Version, is_remote, shown
 
@@ -78,7 +80,14 @@ class StagedShards(Shards):
         needed, numbers = np.unique(shards, return_inverse=True)
         unheld = [shard for shard in needed.tolist() if shard not in self._tickets]
         tickets = self._tickets_for(needed.tolist(), [], retry=True)
-        background.wait_for(*(ticket.copy for ticket in tickets))
+        pending = dict(zip(needed.tolist(), (ticket.copy for ticket in tickets), strict=True))
+        activity.narrow(
+            lambda: (
+                "the fetch of "
+                + ", ".join(self.names[n] for n, copy in pending.items() if not copy.done())
+            )
+        )
+        background.wait_for(*pending.values())
         paths = Paths([ticket.copy.result().path for ticket in tickets])
         table = np.empty((len(indices), self._layout.columns), np.int64)
         for shard, ticket in zip(needed.tolist(), tickets, strict=True):
@@ -196,8 +205,13 @@ class StagedShards(Shards):
         name = self._table_name(shard)
         table = derived.recall(name) if name else None
         if table is None or table[0] != copy.size:
-            table = np.append(copy.size, scanned(copy.path, self.names[shard], self._layout))
-            if name:
+            rows = scanned(copy.path, self.names[shard], self._layout)
+            gaps = np.flatnonzero(rows[:, 0] < 0)
+            if len(gaps) and self._counts:  # they stand for as many records as are missing
+                lost = max(0, self._counts[shard] - len(rows) + len(gaps))
+                rows = np.concatenate([np.delete(rows, gaps, 0), rows[np.resize(gaps, lost)]])
+            table = np.append(copy.size, rows)
+            if name and not len(gaps):
                 derived.remember(name, table)
         count = (len(table) - 1) // self._layout.columns
         if self._counts is not None and count != self._counts[shard]:
@@ -254,11 +268,11 @@ class StagedShards(Shards):
         return Rows(table, zeros + shard, Paths([copy.path]), zeros, 0, copy)
 
     def _sound_rows(self, copy: Copy) -> Array:
-        runs = [np.empty((0, self._layout.columns), np.int64)]
+        runs: list[Any] = [np.empty((0, self._layout.columns), np.int64)]
         with contextlib.suppress(ValueError):
             data = np.frombuffer(Path(copy.path).read_bytes(), np.uint8)
-            for run in self._layout.scan(data, None):
-                runs.append(run)
+            scan = self._layout.scan(data, None)
+            runs += itertools.takewhile(lambda run: not isinstance(run, Gap), scan)
         return np.concatenate(runs)
 
 

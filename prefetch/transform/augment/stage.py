@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from prefetch import activity
 from prefetch.images.table import Images, Kind, Order, set_planes
 from prefetch.native.draws import Operation
 from prefetch.native.jit import Array, brief_kernel, signed, start_of
@@ -46,6 +47,7 @@ class Augmenter:
             self._interleaved.write(images, plans, Kind.BYTES)
             self._floats.write(images, plans, Kind.FLOATS)
             for row in np.flatnonzero(images.rows["kind"]).tolist():
+                activity.narrow(row)
                 self._call(images, plans, row, (int(epochs[row]), int(positions[row])), shape)
         if self._view.norm.mean_image is not None:
             plans["flip"], plans["reverse"] = turned["flip"], turned["reverse"]
