@@ -63,9 +63,7 @@ def measure(warm_up, path, shard_window):
 def main(data):
     root = Path(data, "growth")
     root.mkdir(exist_ok=True)
-    print(
-        "| Source | Records | First open, s | Later, s | Longest turn of an epoch, ms | Own memory: first, later, MB |"
-    )
+    print("| Source | Records | First open, s | Later, s | Longest turn, ms | MB: first, later |")
     print("|---" * 6 + "|")
     for kind, window in (("lmdb", 0), ("tfrecord", 0), ("tfrecord", 4)):
         for count in SIZES:
@@ -83,7 +81,8 @@ def main(data):
                 )
             name = kind + ", shard-wise" * bool(window)
             print(
-                f"| {name} | {count:,} | {first[0]} | {later[0]} | {later[1]} | {first[2]}, {later[2]} |",
+                f"| {name} | {count:,} | {first[0]} | {later[0]} | {later[1]} "
+                f"| {first[2]}, {later[2]} |",
                 flush=True,
             )
 

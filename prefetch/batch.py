@@ -7,8 +7,6 @@ from typing import Any
 
 from prefetch.native.jit import Array
 
-PADDING_LABEL = -100  # which PyTorch's losses ignore
-
 
 class Batch:
     """Unpacks as `data, label`, and is never overwritten while anything refers to it."""

@@ -13,7 +13,6 @@ import numpy as np
 from prefetch import checks
 from prefetch.batch import Batch
 from prefetch.config.ranks import ranks_of_torch
-from prefetch.errors import ConfigError
 from prefetch.extras import require
 from prefetch.layer import DataLayer, continue_from
 from prefetch.sources import Source
@@ -73,6 +72,9 @@ class TensorBatch(tuple[Any, Any]):
             )
         return moved
 
+    def __getitem__(self, item: Any) -> Any:
+        return self.fields[item] if isinstance(item, str) else super().__getitem__(item)
+
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("fields", ()):
             raise AttributeError(f"the batch has no field {name!r}")
@@ -111,8 +113,10 @@ class Loader(Iterable[TensorBatch]):
         settings: dict[str, Any],
     ) -> None:  # fmt: skip
         self._channels_last = checks.switch("channels_last", channels_last)
-        if channels_last and settings.setdefault("layout", "NHWC").upper() != "NHWC":
-            raise ConfigError("channels_last needs the layout NHWC")
+        if channels_last:
+            settings["layout"] = checks.one_of(
+                "with channels_last, layout", settings.get("layout") or "NHWC", ["NHWC"]
+            )
         self._pins = checks.switch("pin_memory", pin_memory) and _can_pin()
         self._recipe = method, arguments, settings
         self._state: dict[str, Any] | None = None

@@ -49,6 +49,14 @@ def test_fields_views_and_padding(database):
     assert batch.keys[0].endswith(batch.name[0])
 
 
+@pytest.mark.parametrize("shape", [(10, 16, 16), (2, 5, 6), (3, 8, 3), (5,)])
+def test_a_tensor_dataset_keeps_its_shape(shape):
+    dataset = torch.utils.data.TensorDataset(torch.rand(6, *shape), torch.arange(6), torch.rand(6))
+    with Loader(dataset, 6, phase="TEST", fields=["2"]) as loader:
+        batch = loader.forward()
+    torch.testing.assert_close((*batch, batch["2"]), dataset.tensors)
+
+
 def test_pinned_batches_live_in_pytorchs_own_storage(database, pixels, monkeypatch, caplog):
     if not torch.cuda.is_available():
         Loader(database, 5, pin_memory=True).close()

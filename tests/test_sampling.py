@@ -39,10 +39,21 @@ def test_a_state_is_refused_by_another_sampling(database):
             layer.load_state_dict(state)
 
 
+def test_a_state_is_refused_by_other_python_data(pixels):
+    with (
+        DataLayer(list(pixels), 4) as first,
+        DataLayer(list(~pixels), 4) as second,
+        pytest.raises(ConfigError, match="dataset"),
+    ):
+        second.load_state_dict(first.state_dict())
+
+
 def test_repeated_augmentation_draws_each_copy_anew(database):
     data, index = stream(database, 51, Transform(crop_size=9), repeats=3)
     assert np.array_equal(index, np.repeat(stream(database, 17)[1], 3))
     assert len({sample.tobytes() for sample in data}) > 48
+    with pytest.raises(ConfigError, match="repeats needs shuffle"):
+        DataLayer(database, 4, repeats=2, shuffle=False)
 
 
 LAYER = """layer { name: "%s" type: "Data" top: "%s" transform_param { %s }

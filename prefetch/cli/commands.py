@@ -33,7 +33,7 @@ _OVERRIDES = (
 )
 _SOURCE_OPTIONS = (
     "format", "split", "image", "label", "label_offset", "shape", "stored_order", "stored_layout",
-    "counts", "storage_options", "allow_pipe",
+    "counts", "storage_options", "allow_pipe", "classes", "select_files",
 )  # fmt: skip
 _ADVICE = {
     "read": "reading records: try more parser_threads, or a faster disk",
@@ -217,7 +217,10 @@ def _source(options: Namespace, settings: dict[str, Any], **more: Any) -> Source
     if settings and "source" not in settings:
         raise ConfigError(f"{options.source}: the data layer has no source")
     own = {name: value for name, value in settings.items() if name in Options.names()}
-    own |= {"usual_split": settings.get("phase", options.phase), **_source_options(options)}
+    own |= {
+        "usual_split": settings.get("phase", options.phase or "TRAIN"),
+        **_source_options(options),
+    }
     return open_source(settings.get("source", options.source), **own, **more)
 
 

@@ -161,6 +161,14 @@ def _add_source_options(parser: argparse.ArgumentParser) -> None:
     _flag(group, "image", "the field that holds the image")
     _flag(group, "label", "the field that holds the label")
     _flag(group, "no_label", "there are no labels", dest="label", action="store_const", const=False)
+    _flag(
+        group,
+        "classes",
+        "their names, in the order of labels",
+        type=lambda word: word.split(","),
+        metavar="A,B",
+    )
+    _flag(group, "select_files", "which members of a tar to read, such as '*.jpg;*.cls'")
     _flag(group, "label_offset", "what to add to each label", type=int)
     _flag(group, "root", "the folder that a list's names are relative to", dest="list_root")
     _flag(group, "shape", "of bare pixels: H W [C]", type=int, nargs="+")

@@ -79,6 +79,10 @@ class LayerSpec:
         source = _opened(given["source"], usual | given["source_options"], switch("labels"))
         drawn_from, sampling = source.as_drawn()
         shuffle = switch("shuffle", train or sampling.shuffle)
+        if repeats > 1 and not shuffle:
+            raise ConfigError(
+                "repeats needs shuffle, or every epoch would see the same few records"
+            )
         if sampling.shuffle and not shuffle:
             raise ConfigError("shuffle is off, but the source was given its own shuffle()")
         last_batch = given["last_batch"] or ("drop" if train and shuffle else "partial")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 
@@ -16,9 +17,11 @@ from prefetch.engine.schedule import Schedule
 from prefetch.engine.sizing import Counts
 from prefetch.engine.skips import Skips
 from prefetch.engine.transformer import Transformer
-from prefetch.images.table import Kind
+from prefetch.images.table import Images, Kind
 from prefetch.native.jit import Array, brief_kernel
 from prefetch.transform.backend import Blob, Shape
+
+log = logging.getLogger("prefetch")
 
 # Small batches travel in groups, so that Python's share of the work stays small.
 _JOB_BYTES, _MOST_STEPS_PER_JOB = 16 << 20, 64
@@ -40,6 +43,7 @@ class Assembler:
         self._usual: dict[int | None, list[Shape]] = {}
         sample = self._first_sample(spec.size_at(0))
         self._is_encoded = sample.images.rows["kind"][0] >= Kind.ENCODED
+        _warn_of_fractions(sample.images, shared.views[0].norm.means)
         self._blank = sample.emptied()
         labels = self._blank.labels if spec.labels else None
         self._shared = shared.knowing(labels)
@@ -156,6 +160,18 @@ class Assembler:
         fields = {name: list(v) if v.dtype == object else v for name, v in step.fields.items()}
         key_of = self._shared.reader.source.key
         return Batch(data if len(data) > 1 else data[0], labels[0], step.index, key_of, fields)
+
+
+def _warn_of_fractions(first: Images, means: Array) -> None:
+    if (
+        first.rows["kind"][0] == Kind.FLOATS
+        and means.min() > 16
+        and 0 < np.abs(first.pixels(0)).max() < 4
+    ):
+        log.warning(
+            "the first image's pixels are all below 4, and the transform is for 0..255: "
+            "take ToTensor, Normalize or the like out of the dataset"
+        )
 
 
 def _zeros(like: Array, count: int) -> Array:

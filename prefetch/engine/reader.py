@@ -43,7 +43,9 @@ class DataReader:
             records = self.order.records(epochs, positions)
         images, labels, fields = read_records(self.source, records, self.apply_exif)
         if self.classes and labels is not None:
-            for row in np.flatnonzero((labels < 0) | (labels >= self.classes)).tolist():
+            for row in np.flatnonzero(
+                (labels < 0) | (labels >= self.classes) | (labels % 1 != 0)
+            ).tolist():
                 cause = f"its label is {labels[row]}, and num_classes is {self.classes}"
                 images.fail(row, images.failures.get(row, cause))
         plans = self.planner_at(size).draw(images, epochs, positions)

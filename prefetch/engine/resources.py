@@ -39,9 +39,9 @@ class Resources:
 
     def knowing(self, labels: Array | None) -> Resources:
         """Add what depends on the form of the labels, which the first view carries."""
-        classes = self.reader.source.classes
-        finishers = [Finisher(self.views[0], classes, labels)]
-        finishers += [Finisher(view, None, None, carries_labels=False) for view in self.views[1:]]
+        source = self.reader.source
+        finishers = [Finisher(self.views[0], source, labels)]
+        finishers += [Finisher(view, source, None, carries_labels=False) for view in self.views[1:]]
         return replace(
             self, finishers=finishers, reader=replace(self.reader, classes=finishers[0].classes)
         )

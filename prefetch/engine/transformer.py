@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from prefetch import activity
-from prefetch.batch import PADDING_LABEL
 from prefetch.engine.job import Job, Samples, Step
 from prefetch.engine.reader import settle_shapes
 from prefetch.engine.resources import Resources
 from prefetch.images.decode import Decoder
 from prefetch.images.table import Images
 from prefetch.native.jit import Array
+from prefetch.sources.records import NO_LABEL
 from prefetch.transform.augment.stage import Augmenter
 from prefetch.transform.cache import CacheClient
 
@@ -124,7 +124,7 @@ class Transformer:
             blob.labels = (
                 None
                 if labels is None
-                else _padded(labels, size, 0 if finisher.classes else PADDING_LABEL)
+                else _padded(labels, size, 0 if finisher.classes else NO_LABEL)
             )
             self._executors[view].seal(blob, kept, finishes, shape)
             blob.shape, labels = (size, *blob.shape[1:]), None

@@ -29,6 +29,8 @@ def read_header(data: Array, apply_exif: bool) -> tuple[int, int, int, int]:
             wanted = apply_exif and image.format != "TIFF"
             tags = Image.Image.getexif(image) if wanted else {}
             return channels, height, width, tags.get(_ORIENTATION_TAG, 0)
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{error} (PIL.Image.MAX_IMAGE_PIXELS, and PREFETCH_MAX_PIXELS)") from None
     except UnidentifiedImageError:
         raise ValueError(
             f"not an image of a known format (it starts {data[:12].tobytes()!r})"

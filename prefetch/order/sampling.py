@@ -72,7 +72,7 @@ class Order:
         shard_bounds: Array | None = None, lanes: int = 1,
     ) -> None:  # fmt: skip
         self.length, self._repeats = sampling.length, sampling.repeats
-        self._parts = [part for part in sampling.parts if part.quota]
+        self._parts = [part for part in sampling.parts if part.quota] or [Part(0, 0, 0)]
         self._shuffle, self._lanes = shuffle, lanes if window else 1
         combined = derived_seed(seed, sampling.seed, 0xD1342543DE82EF95)
         self._seeds = [derived_seed(combined, number) for number in range(len(self._parts))]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import logging
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -15,9 +17,12 @@ from prefetch.errors import ConfigError, RecordError
 from prefetch.images.table import Kind, Order
 from prefetch.native.jit import Array
 from prefetch.order import Sampling
-from prefetch.sources.records import Records
+from prefetch.sources.records import NO_LABEL, Records
+from prefetch.sources.samples.fields import Choice, Form
 from prefetch.sources.samples.handlers import Handler, reraise_exception
 from prefetch.sources.samples.stream import Stream
+
+log = logging.getLogger("prefetch")
 
 _LABELS_AT_ONCE = 256
 
@@ -39,11 +44,16 @@ class Source(Stream):
     classes: Sequence[str] | None = None
     """The name of each label, if the dataset gives them."""
 
-    label_field: str | None = "label"  # where a plain sample has its label
-    field_names: tuple[str, ...] = ()  # the further fields that `read` gives
-    pixel_order: Order = Order.RGB  # of the arrays in its plain samples
+    # Where a plain sample holds what `read` gives, so that a view of samples can give the same.
+    image_field: Choice | None = None  # None is the likeliest
+    label_field: str | int | None = "label"
+    field_forms: Mapping[str, Form] = MappingProxyType({})
+    pixel_order: Order = Order.RGB
+    pixel_layout: str | None = "HWC"
+
     sample_shape: tuple[int, ...] | None = None  # set if that is not (channels, height, width)
     is_remote: bool = False
+    is_drawn: bool = False  # whether each epoch is drawn anew, as `as_drawn` says
     reopen: Callable[[], Source] | None = None  # how another process gets its own
 
     @abstractmethod
@@ -84,14 +94,19 @@ class Source(Stream):
         return [{**key, "label": _plain(label)} for key, label in zip(keys, labels, strict=True)]
 
     def read_labels(self, indices: Array | None = None) -> Array | None:
-        """Return the labels of some records, by default of all; None if there are none."""
+        """Return the labels of some records, by default of all; None if there are none.
+
+        A record whose label cannot be read has `NO_LABEL`.
+        """
         numbers = np.arange(len(self)) if indices is None else indices
         if (blank := self.blank_labels()) is None:
             return None
         parts = [blank]
         with background.progress_bar(len(numbers), title="Reading labels") as bar:
             for start in range(0, len(numbers), _LABELS_AT_ONCE):
-                parts.append(np.asarray(self.read(numbers[start:][:_LABELS_AT_ONCE]).labels))
+                images, labels, _ = self.read(numbers[start:][:_LABELS_AT_ONCE])
+                parts.append(np.array(labels, np.promote_types(blank.dtype, np.int8)))
+                parts[-1][list(images.failures)] = NO_LABEL
                 bar.update(len(parts[-1]))
         return np.concatenate(parts)
 
@@ -156,14 +171,16 @@ class Source(Stream):
         labels: Iterable[Any] | None = None,
     ) -> Source:
         """Keep the records that have one of these labels or class names, and pass the predicate."""
+        from prefetch.sources.views.drawn import below_shuffle
         from prefetch.sources.views.subsets import selected
 
-        return selected(self, predicate, labels)
+        return below_shuffle([self], lambda inner: selected(inner, predicate, labels))
 
     def subset(self, indices: Any) -> Source:
         """Keep the records with these numbers, in this order, or those where a mask is true."""
         from prefetch.sources.views.subsets import subset
 
+        warn_if_drawn(self)
         return subset(self, indices)
 
     def slice(self, *bounds: int | None) -> Source:
@@ -180,6 +197,7 @@ class Source(Stream):
         """Return a training and a validation part. `validation` is a share, or a whole count."""
         from prefetch.sources.views.subsets import split_off
 
+        warn_if_drawn(self)
         return split_off(self, validation, seed, by_class)
 
     def shuffle(self, size: int | None = None, seed: int = 0) -> Source:
@@ -206,21 +224,28 @@ class Source(Stream):
 
     def balance(self, length: int | None = None) -> Source:
         """Resample so that every class is drawn equally often."""
-        _, classes, counts = np.unique(self.class_labels(), return_inverse=True, return_counts=True)
-        return self.resample(length, 1 / counts[classes])
+        labels = self.class_labels()
+        _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+        return self.resample(length, (labels != NO_LABEL) / counts[classes])
 
     def zip(self, label: Any = None, **fields: Any) -> Source:
         """Take the label, and further fields, from other sources or arrays of the same length."""
         from prefetch.sources.views.combined import Zipped
+        from prefetch.sources.views.drawn import below_shuffle
 
-        return Zipped(self, fields if label is None else {"label": label, **fields})
+        others = fields if label is None else {"label": label, **fields}
+        return below_shuffle([self], lambda inner: Zipped(inner, others))
 
     def class_labels(self) -> Array:
         """Return every record's class, or raise if the labels are not classes."""
         labels = self.read_labels()
-        if labels is None or labels.ndim != 1 or np.any(labels != labels.round()):
+        if labels is None or labels.size != len(self) or np.any(labels % 1):
             raise ConfigError(f"{self.name}: this needs a whole-number label for each record")
-        return labels.astype(np.int64)
+        if count := np.count_nonzero(labels == NO_LABEL):
+            log.warning(
+                "%s: %d record(s) have no readable label, and so no class", self.name, count
+            )
+        return labels.astype(np.int64).ravel()
 
     def __getitem__(self, item: SupportsIndex | builtins.slice) -> Any:
         if isinstance(item, builtins.slice):
@@ -238,6 +263,15 @@ class Source(Stream):
 
     def __repr__(self) -> str:
         return f"<{self.format} source {self.name!r} of {len(self)} records>"
+
+
+def warn_if_drawn(source: Source) -> None:
+    """Warn of a view that keeps one epoch's draw for ever."""
+    if source.is_drawn:
+        log.warning(
+            "%s: this view fixes the first epoch's draw for all epochs: to draw anew, put shuffle, "
+            "resample, with_epoch or mix last", source.name,
+        )  # fmt: skip
 
 
 def _plain(value: Any) -> Any:

@@ -18,7 +18,7 @@ from prefetch.sources import paths
 from prefetch.sources.base import Source
 from prefetch.sources.formats import arrays
 from prefetch.sources.formats.known import FORMATS
-from prefetch.sources.formats.listing import is_hidden
+from prefetch.sources.formats.listing import holds_images, is_hidden
 from prefetch.sources.formats.mindrecord import with_siblings
 from prefetch.sources.formats.mix_spec import open_mix, parse_spec
 from prefetch.sources.formats.plain import ObjectSource
@@ -79,6 +79,8 @@ def _from_object(given: Any, options: Options) -> Source:
     ):
         options.refuse_all_but(ObjectSource.accepts, "a Python object")
         source = ObjectSource(given, options)
+        if type(options.label) is int:  # that position is now called "label"
+            options = dataclasses.replace(options, label=None)
     else:
         lost = ", which has lost random access to batched or the like" * isinstance(given, Stream)
         raise ConfigError(
@@ -93,6 +95,8 @@ def _from_object(given: Any, options: Options) -> Source:
 
 def _is_columns(given: Any) -> bool:
     first = given[0] if isinstance(given, tuple) and given else given
+    if isinstance(first, list) and first is not given and len(given) == 2 and len(first) > 2:
+        raise ConfigError("for lists of images and of labels, pass list(zip(images, labels))")
     is_tensor = hasattr(first, "__array__") and hasattr(first, "permute")
     return isinstance(first, np.ndarray) or is_tensor or (first is not given and _is_path(first))
 
@@ -187,14 +191,8 @@ def _in_folder(
             (entry.path, entry.is_dir()) for entry in entries if not is_hidden(entry.name)
         )
     folders = [path for path, is_folder in visible if is_folder]
-    names = {Path(path).name for path in folders}
-    if (
-        folders
-        and kind != "folder"
-        and all(name.isalpha() and paths.split_of(name) for name in names)
-        and (len(names) > 1 or options.split)
-    ):
-        chosen = paths.with_split(str(folder), folders, options)
+    if kind != "folder" and (splits := _splits_among(folders, bool(options.split))):
+        chosen = paths.with_split(str(folder), splits, options)
         return _in_folder(
             Path(chosen[0]), kind, dataclasses.replace(options, split=None), transport
         )
@@ -226,6 +224,23 @@ def _in_folder(
         raise SourceError(f"{folder} holds {len(members)} {kind} datasets: name the one to read")
     paths.warn_of_gaps(str(folder), members)
     return kind, members
+
+
+def _splits_among(folders: list[str], is_asked_for: bool) -> list[str]:
+    """Return the folders that are splits of one dataset. A class too may be called "train"."""
+    named = [path for path in folders if paths.split_of(Path(path).name)]
+    if (
+        len(named) == len(folders)
+        and all(Path(path).name.isalpha() for path in named)
+        and (len(named) > 1 or is_asked_for)
+    ):
+        return named
+    is_set = (
+        len({paths.split_of(Path(path).name) for path in named}) > 1
+        or len(folders) == 1
+        or is_asked_for
+    )
+    return named if is_set and not any(holds_images(Path(path)) for path in named) else []
 
 
 def _by_format(places: list[str], transport: Transport) -> dict[str, list[str]]:

@@ -105,6 +105,12 @@ def _shape(name: str, value: Any) -> tuple[int, ...]:
     return sides
 
 
+def _mapping(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a dict, not {type(value).__name__}")
+    return value
+
+
 def _choice(name: str, value: Any) -> Any:
     if value is True or not (isinstance(value, str | int) or callable(value)):
         raise ConfigError(
@@ -122,6 +128,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "stored_order": lambda name, value: checks.one_of(name, value, ("BGR", "RGB")),
     "stored_layout": lambda name, value: checks.one_of(name, value, ("HWC", "CHW")),
     "shape": _shape,
+    "storage_options": _mapping,
     "thread_safe": checks.switch,
     "allow_pipe": checks.switch,
     "salvage": checks.switch,

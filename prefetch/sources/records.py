@@ -11,6 +11,8 @@ import numpy as np
 from prefetch.images.table import Images
 from prefetch.native.jit import Array
 
+NO_LABEL = -100  # which PyTorch's losses ignore
+
 
 class Records(NamedTuple):
     """For each record: a row of `images`, an entry of `labels`, and one of each further field."""

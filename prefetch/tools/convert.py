@@ -96,7 +96,7 @@ def convert(
     count, labels = len(source), source.blank_labels() if len(source) else None
     if not count:
         raise SourceError(f"{source.name}: it holds no records")
-    if labels is not None and (labels.ndim > 1 or labels.dtype.kind == "f"):
+    if labels is not None and (labels.shape[1:] not in ((), (1,))):
         raise ConfigError(
             f"{source.name}: a Datum's label is one whole number, and these are {labels.dtype} of "
             f"shape {labels.shape[1:]}: choose another with label=, or pass label=False"
@@ -130,7 +130,7 @@ class _Converter:
                 if row in images.failures:
                     raise ValueError(images.failures[row])
                 datum, shape = self._datum(images, row, Path(name).suffix)
-                label = {} if labels is None else {"label": int(labels[row])}
+                label = {} if labels is None else {"label": _whole(labels[row].item())}
                 value = proto.Datum(**datum, **label, encoded=settings.encoded).SerializeToString()
                 records.append(_Record(key, value, "x".join(map(str, shape))))
             except ValueError as error:
@@ -179,6 +179,12 @@ class _Converter:
                     f"{channels}x{height}x{width} {pixels.dtype} cannot be stored as {wanted}"
                 )
         return {"data": contents}, shape
+
+
+def _whole(label: float) -> int:
+    if label % 1:
+        raise ConfigError(f"a Datum's label is one whole number, not {label}: pass label=False")
+    return int(label)
 
 
 def _as_caffe_has_them(planes: Array, order: Order, settings: _Settings) -> Array:

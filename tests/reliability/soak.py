@@ -99,6 +99,8 @@ def main(count, minutes):
             *readings,
             flush=True,
         )
+        for layer in layers:
+            layer.close()
         assert_flat(readings[1:])
 
 

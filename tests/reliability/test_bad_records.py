@@ -93,7 +93,8 @@ def test_the_check_command(damaged, jpeg_database, tmp_path, capsys):
     assert main(["check", str(jpeg_database), "--json"]) == 0
     heights = json.loads(capsys.readouterr().out)["heights"]
     assert 120 <= heights["least"] < heights["median"] < heights["most"] < 300
-    text = f'layer {{ type: "Data" data_param {{ source: "{jpeg_database}" }} transform_param {{ crop_size: 200 }} }}'
+    text = f'layer {{ type: "Data" data_param {{ source: "{jpeg_database}" }}'
+    text += " transform_param { crop_size: 200 } }"
     assert main(["check", str(writers.write(tmp_path / "a.prototxt", text.encode()))]) == 1
     assert "larger than the image" in capsys.readouterr().out
     assert tools.check((np.zeros((5, 4, 4)), np.ones((5, 2)))).labels == {

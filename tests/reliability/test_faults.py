@@ -31,8 +31,10 @@ from tests.support import ROOT, Memory, eventually, raw_datum, run_python, strea
 KINDS = {
     "lmdb": lambda path, x: (write_lmdb(path, (raw_datum(each) for each in x), subdir=False)),
     "npy": lambda path, x: write(path, writers.npy(x)),
-    "tar": lambda path, x: write(path, writers.shard([*map(writers.npy, x)], [0] * len(x), suffix="npy")),
-    "tfrecord": lambda path, x: write(path, writers.tfrecord(writers.example({"image": writers.npy(i)}) for i in x)),
+    "tar": lambda path, x: write(path, writers.shard(map(writers.npy, x), [0] * 53, 0, "npy")),
+    "tfrecord": lambda path, x: write(
+        path, writers.tfrecord(writers.example({"image": writers.npy(each)}) for each in x)
+    ),
 }  # fmt: skip
 
 
@@ -166,7 +168,7 @@ def test_an_interrupt_at_any_moment_leaves_the_layer_usable(database, pixels):
 
     armed, count, rng = [], 0, np.random.default_rng(0)
     previous = signal.signal(signal.SIGPROF, interrupt)
-    expected = stream(database, 53 * 40)[1]
+    expected = stream(database, 53, steps=40)[1]
     try:
         for _ in range(60):
             with DataLayer(database, 2) as layer:

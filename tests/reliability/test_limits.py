@@ -24,7 +24,8 @@ def attempt(source):
         return str(error)
 found = []
 for source in json.loads(sys.argv[1]):
-    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (700 << 20), -1))
+    cap = psutil.Process().memory_info().data + (700 << 20)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, -1))
     found.append(attempt(source))
 print(json.dumps(found))
 """
@@ -62,17 +63,27 @@ def test_each_claim_is_refused_by_name_under_a_memory_cap(tmp_path):
             for kind in ("JPEG", "PNG", "BMP")
         },
         write(tmp_path / "lying", length + writers.masked(length) + bytes(99)): "cut short",
-        sparse(tmp_path / "huge", length + writers.masked(length), 3 << 30, bytes(4)): "MAX_RECORD_BYTES",
-        write(tmp_path / "bomb.tar.bz2", bz2.compress(writers.shard([b"x"], [1])) + zeros * 999): "MAX_EXPANSION",
-        write(tmp_path / "member.tar", writers.tar([("a.png.gz", gzip.compress(bytes(16 << 20)) * 99)])): "MAX_EXPANSION",
-        write(tmp_path / "a.npy", writers.npy(np.zeros((9, 9, 9))).replace(b"9, 9, 9), }  ", b"9999999999,),}"[:13])): "header",
+        sparse(
+            tmp_path / "huge", length + writers.masked(length), 3 << 30, bytes(4)
+        ): "MAX_RECORD_BYTES",
+        write(
+            tmp_path / "bomb.tar.bz2", bz2.compress(writers.shard([b"x"], [1])) + zeros * 999
+        ): "MAX_EXPANSION",
+        write(
+            tmp_path / "member.tar",
+            writers.tar([("a.png.gz", gzip.compress(bytes(16 << 20)) * 99)]),
+        ): "MAX_EXPANSION",
+        write(
+            tmp_path / "a.npy",
+            writers.npy(np.zeros((9, 9, 9))).replace(b"9, 9, 9), }  ", b"9999999999,),}"[:13]),
+        ): "header",
         "s-{0..9999999999}.tar": "PREFETCH_MAX_SHARDS",
         "{a,b}" * 40: "PREFETCH_MAX_SHARDS",
         "{0..999}{0..999}{0..999}": "PREFETCH_MAX_SHARDS",
         write(tmp_path / "deep.prototxt", b"a {" * 1_000_000): "PREFETCH_MAX_NESTING",
         write(tmp_path / "laughs.yaml", aliases.encode()): "aliases",
         write(tmp_path / "deep.json", b"[" * 1_000_000): "not JSON",
-    }  # fmt: skip
+    }
     result = run_python(UNDER_A_CAP, json.dumps(list(map(str, cases))))
     assert result.returncode == 0, result.stderr
     for expected, message in zip(cases.values(), json.loads(result.stdout), strict=True):

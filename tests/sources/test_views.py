@@ -7,7 +7,7 @@ import webdataset
 
 from prefetch import ConfigError, DataLayer, RecordError, Transform, concat, mix, open_source
 from prefetch.sources import Stream, handlers
-from tests.sources.writers import shard, write
+from tests.sources.writers import example, shard, tar, tfrecord, write
 from tests.support import raw_lmdb, save_image
 
 
@@ -190,3 +190,92 @@ def test_a_yaml_spec(tmp_path, monkeypatch):
     ]:
         with pytest.raises(ConfigError, match=message):
             open_source(write(tmp_path / "mix.yaml", (spec % (first, "")).encode()))
+
+
+def first_batch(source, transform=None, **settings):
+    with DataLayer(source, 99, transform, **{"phase": "TEST", **settings}) as layer:
+        return next(iter(layer))
+
+
+def test_a_step_keeps_the_sources_choice_of_image_label_and_fields(tmp_path):
+    png = [save_image(np.full((2, 2, 3), (n, 0, 9), np.uint8), "PNG") for n in range(8)]
+    members = [
+        (f"{n}.{k}", v)
+        for n in range(4)
+        for k, v in (("a.png", png[n]), ("b.png", png[n + 4]), ("cls", b"%d" % n), ("txt", b"t"))
+    ]
+    path = write(tmp_path / "a.tar", tar(members))
+    bare = {"height": 2, "width": 2, "label": 5, "image_raw": bytes(range(12))}
+    records = write(
+        tmp_path / "tf", tfrecord(example({"image/class/label": n + 1, **bare}) for n in range(4))
+    )
+    pairs = [(np.full((2, 2, 3), n, np.uint8), n, n / 2) for n in range(4)]
+    database = open_source(
+        raw_lmdb(tmp_path / "db", np.arange(24, dtype="u1").reshape(2, 3, 2, 2)), stored_order="BGR"
+    )
+    for source in [
+        open_source(path, image="b.png", label_offset=3, fields=["txt"]),
+        open_source(path, label=False),
+        open_source(path, label=lambda sample: -int(sample["cls"])).zip(w=np.eye(4)),
+        open_source(records, label_offset=-1),
+        open_source(records, label="label").zip([9, 8, 7, 6]),
+        open_source(pairs, label_offset=1),
+        open_source(pairs, label=2),
+        open_source(pairs).to_tuple("image label").zip(w=[1, 2, 3, 4]),
+        concat(path, database, records),
+        open_source((np.eye(4), np.arange(4))),
+    ]:
+        transform = None if source.sample_shape else Transform(channel_order="RGB")
+        expected = first_batch(source, transform)
+        for view in (source.map(dict), source.decode("rgb8").map(dict)):
+            batch = first_batch(view, transform)
+            np.testing.assert_equal([*batch, batch.fields], [*expected, expected.fields])
+    shifted = open_source(path, label_offset=3).decode()
+    assert first_batch(shifted.map_dict(cls=lambda label: -label)).label.tolist() == [
+        -3,
+        -4,
+        -5,
+        -6,
+    ]
+    assert first_batch(shifted.map(lambda sample: {**sample, "label": 7})).label.tolist() == [7] * 4
+    assert len(open_source(path).select(lambda sample: "a.png" in list(sample))) == 4
+    with pytest.raises(RecordError, match=r"'0'.*KeyError"):
+        len(open_source(path).select(lambda sample: sample["typo"]))
+
+
+def test_classes_renumber_an_open_source_and_name_text_labels(tmp_path):
+    png = save_image(np.zeros((2, 2), np.uint8), "PNG")
+    for name in ("set/train/a/1.png", "set/train/c/1.png"):
+        write(tmp_path / name, png)
+    assert first_batch(open_source(tmp_path / "set"), classes=["c", "b", "a"]).label.tolist() == [
+        2,
+        0,
+    ]
+    words = write(tmp_path / "a.tar", tar([("0.cls", b"dog\n"), ("0.png", png)]))
+    assert first_batch(words, classes=["cat", "dog"]).label.tolist() == [1]
+    with pytest.raises(ConfigError, match="pass classes="):
+        open_source(words)
+    assert (
+        first_batch(write(tmp_path / "b.tar", tar([("0.label", b"3"), ("0.png", png)]))).label == 3
+    )
+
+
+def test_a_record_without_a_label_is_no_class(tmp_path):
+    members = [
+        (f"{n}.{k}", v) for n in range(9) for k, v in (("cls", b"%d" % (n % 2)), ("png", b"x"))
+    ]
+    source = open_source(write(tmp_path / "a.tar", tar(members[1:])))
+    assert "0" not in {sample["__key__"] for sample in source.balance(200)}
+    assert len(source.select(labels=0)) == 4
+
+
+def test_views_go_below_a_shuffle_and_warn_if_they_fix_a_draw(caplog):
+    source = (
+        numbered(0, 20).shuffle().zip(np.arange(20) * 2).select(lambda sample: sample["label"] < 30)
+    )
+    assert all(sample["label"] == 2 * sample["image"].item() for sample in source)
+    assert labels(source) != labels(source)
+    assert list(source.select(lambda _: False).shuffle()) == []
+    assert not caplog.messages
+    concat(source.with_epoch(3), source)
+    assert "fixes the first epoch's draw" in caplog.text

@@ -92,7 +92,12 @@ def test_affine(mode, seed):
     turn, zoom, across, down = np.random.default_rng(seed).uniform(
         [-180, 0.5, -30, -30], [180, 2, 30, 30]
     )
-    pinned = {"rotate": [turn] * 2, "zoom": zoom, "shear": [across] * 2, "shear_y": [down] * 2}
+    pinned = {
+        "rotate": [turn] * 2,
+        "zoom": [zoom] * 2,
+        "shear": [across] * 2,
+        "shear_y": [down] * 2,
+    }
     ours = augmented(**pinned, augment_interpolation=mode, augment_fill=77)[0]
     cos, sin, centre = (
         math.cos(math.radians(turn)),
@@ -298,6 +303,11 @@ def test_soft_labels_need_classes_that_fit(database):
         DataLayer(database, 4, Transform(mixup_alpha=1))
     with pytest.raises(RecordError, match="label is 52, and num_classes is 52"):
         stream(database, 53, Transform(num_classes=52))
+    as_floats = open_source(database).zip(np.arange(53.0)[:, None] % 3)
+    with pytest.raises(ConfigError, match="need num_classes"):
+        DataLayer(as_floats, 4, Transform(mixup_alpha=1))
+    with DataLayer(as_floats, 4, Transform(num_classes=3), shuffle=False) as layer:
+        assert layer.forward().label.argmax(1).tolist() == [0, 1, 2, 0]
     vectors = open_source(database).zip(np.eye(53, dtype="f4"))
     with DataLayer(vectors, 4, Transform(mixup_alpha=9)) as layer:
         assert np.count_nonzero(layer.forward().label) == 8

@@ -19,7 +19,7 @@ from prefetch.sources.options import Options
 from prefetch.sources.paths import split_of, with_split
 from prefetch.sources.records import Records
 from prefetch.sources.samples.decoding import read_npy
-from prefetch.sources.samples.fields import as_pixels, image_name, label_name, layout_of
+from prefetch.sources.samples.fields import Form, as_pixels, image_name, label_name, layout_of
 from prefetch.sources.samples.steps import missing
 from prefetch.sources.storage.mapped import MappedFile
 
@@ -55,7 +55,9 @@ class ArraySource(Source):
         self._pixels, self._labels = columns[str(image)], columns.get(str(label))
         self._fields = {key: columns[key] for key in options.fields}
         self._others = {k: v for k, v in columns.items() if k not in (image, *options.fields)}
-        self.field_names, self.label_field = tuple(self._fields), str(label) if label else None
+        self.field_forms = {key: Form.of_column(column) for key, column in self._fields.items()}
+        self.label_field = str(label) if label else None
+        self.image_field = "image"
         self._axes = _axes(name, self._pixels, options.stored_layout)
         for key, column in (
             *self._fields.items(),
@@ -91,7 +93,7 @@ class ArraySource(Source):
         images.owners.append(pixels)
         if not _point_at_rows(first, pixels.strides[0], len(pixels), rows, images.rows):
             raise IndexError(f"{self.name}: record numbers must lie in 0..{len(self) - 1}")
-        fields = {name: _plain(column[indices]) for name, column in self._fields.items()}
+        fields = {k: v[indices].astype(self.field_forms[k].dtype) for k, v in self._fields.items()}
         return Records(images, self.read_labels(indices), fields)
 
     def read_labels(self, indices: Array | None = None) -> Array | None:
@@ -139,10 +141,6 @@ class ArraySource(Source):
         return first.rows
 
 
-def _plain(values: Array) -> Array:
-    return values if values.dtype.kind in "buif" else values.astype(object)
-
-
 def _axes(name: str, pixels: Any, layout: str | None) -> tuple[int, ...]:
     shape = tuple(pixels.shape)
     if not shape or pixels.dtype.kind not in "buif" or not math.prod(shape[1:]):
@@ -173,10 +171,17 @@ def from_memory(given: Any, options: Options) -> Source:
         given = dict(zip(("image", "label"), parts, strict=False))
     files: list[MappedFile] = []
     columns = {
-        name: _mapped(Path(value), files) if isinstance(value, str | Path) else np.asarray(value)
+        name: _mapped(Path(value), files) if isinstance(value, str | Path) else _even(name, value)
         for name, value in given.items()
     }
     return ArraySource("arrays", columns, options, files=files)
+
+
+def _even(name: str, values: Any) -> Array:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise ConfigError(f"the rows of {name} differ in shape: pass a list of samples") from None
 
 
 def _mapped(path: Path, files: list[MappedFile]) -> Array:

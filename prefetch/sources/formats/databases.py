@@ -95,9 +95,8 @@ class PlainDatabase(PlainSamples):
 
     def __init__(self, store: Store, name: str, options: Options) -> None:
         self.name, self.format, self._store = name, store.format, store
-        self.image_choice, self.stored_layout = options.image, options.stored_layout
-        self.pixel_order, self.label_field = options.order_or_rgb, None
-        self.label_choice = None if options.label is None and not options.classes else False
+        self.image_field, self.pixel_layout = options.image, options.stored_layout
+        self.pixel_order = options.order_or_rgb
         facts = (store.fingerprint, options.image, options.stored_order, options.stored_layout)
         self.fingerprint = None if callable(options.image) else derived.fingerprint(*facts)
         entries = np.arange(len(store))

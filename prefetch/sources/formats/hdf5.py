@@ -44,7 +44,7 @@ def open_hdf5(files: Sequence[str], name: str, options: Options) -> Source:
         keep_axes=True,
     )
     source.bounds = next(iter(columns.values())).bounds if pixels is None else pixels.bounds
-    for key in (source.label_field, *source.field_names):
+    for key in (str(source.label_field or ""), *source.field_forms):
         if key and not np.array_equal(columns[key].bounds, source.bounds):
             raise SourceError(f"{name}: in one of its files, {key} has another number of rows")
     return source

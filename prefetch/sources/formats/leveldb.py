@@ -48,7 +48,11 @@ class LevelDb:
                 "LevelDB 2", [*map(derived.file_identity, statuses)]
             )
             self._table = derived.remembered(self.fingerprint, lambda: _index(files)).reshape(-1, 6)
-        except (ValueError, IndexError, struct.error, FileNotFoundError) as error:
+        except (IndexError, struct.error, OverflowError):
+            raise SourceError(
+                f"{name}: not a sound LevelDB database: an entry is damaged"
+            ) from None
+        except (ValueError, FileNotFoundError) as error:
             raise SourceError(f"{name}: not a sound LevelDB database: {error}") from None
         if not len(self._table):
             raise SourceError(f"{name}: the database holds no records")

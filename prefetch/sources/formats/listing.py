@@ -124,6 +124,12 @@ def class_names(root: Path) -> list[str]:
     return _entries(str(root), Counter())[0]
 
 
+def holds_images(folder: Path) -> bool:
+    """Say whether there are images in a folder itself."""
+    with os.scandir(folder) as entries:
+        return any(entry.name.lower().endswith(IMAGE_SUFFIXES) for entry in entries)
+
+
 def is_hidden(name: str) -> bool:
     """Say whether a name is one that systems and editors leave behind."""
     return name.startswith(".") or name == "__MACOSX"

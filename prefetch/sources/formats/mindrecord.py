@@ -53,6 +53,7 @@ class MindRecordSource(ShardedSource):
         self._types, self._blobs = (header["schema"][0][part] for part in ("schema", "blob_fields"))
         self._packs_integers = header["version"] != "2.0"
         self._image = options.image or image_name(self._blobs) or next(iter(self._blobs), None)
+        self.image_field = self._image
         examples = list(self.first_samples(EXAMPLES))
         label = label_name(examples) if options.label is None else options.label
         self.label_field = label if isinstance(label, str) and label in self._types else None
@@ -128,7 +129,7 @@ def with_siblings(file: str) -> list[str]:
     """Return all shards of the set that a file is one of, as MindSpore reads them."""
     with Path(file).open("rb") as stream:
         start = stream.read(8)
-        data = start + stream.read(min(_LENGTH.unpack(start)[0], _LONGEST_HEADER))
+        data = start + stream.read(min(int.from_bytes(start, "little"), _LONGEST_HEADER))
     try:
         names = [Path(name).name for name in _header(data)["shard_addresses"]]
     except (ValueError, KeyError, TypeError):  # the scan will say what is wrong

@@ -10,48 +10,55 @@ from typing import Any
 
 import numpy as np
 
-from prefetch import activity
+from prefetch import activity, derived
 from prefetch.background import ProcessLock
 from prefetch.errors import PrefetchError, RecordError
-from prefetch.images.table import Images
+from prefetch.images.table import Images, Kind
 from prefetch.native.jit import Array
 from prefetch.sources.base import Source
 from prefetch.sources.options import Options
 from prefetch.sources.records import Records
-from prefetch.sources.samples.fields import Choice, Form, has, image_of, label_name, pick, put_image
+from prefetch.sources.samples.fields import (
+    Form,
+    has,
+    image_of,
+    is_numeric,
+    label_name,
+    pick,
+    put_image,
+)
 
 EXAMPLES = 8  # the first records, from which the form of labels is taken
 
 
 class PlainSamples(Source):
-    """Reads each record through `read_sample`."""
-
-    image_choice: Choice | None = None
-    label_choice: Choice | bool | None = None  # False is none; None is the likeliest
-    stored_layout: str | None = None
+    """Reads each record through `read_sample`. The first few say where the parts are."""
 
     @abstractmethod
     def read_sample(self, index: int) -> Any:
         """Return a dict, an (image, label) tuple, or a bare image."""
 
     def read(self, indices: Array) -> Records:
-        """Take the image and label out of each sample."""
-        images, (choice, form) = Images.blank(len(indices)), self._label
-        labels = form and form.column(len(indices))
+        """Take the image, label and fields out of each sample."""
+        images, forms = Images.blank(len(indices)), dict[Any, Form](self.field_forms)
+        label = self.label_field if self._label_form else None
+        columns = {name: form.column(len(indices)) for name, form in forms.items()}
+        labels = self._label_form and self._label_form.column(len(indices))
         is_all, sample_at = activity.is_about(indices), self.sample_reader(indices)
         for row in range(len(indices)):
             activity.narrow(row if is_all else None)
             try:
                 sample = sample_at(row)
-                image = image_of(sample, self.image_choice)
-                put_image(images, row, image, self.pixel_order, self.stored_layout)
-                if form and labels is not None:
-                    labels[row] = form.fitted(pick(sample, choice), "label")
+                put_image(images, row, self._image(sample), self.pixel_order, self.pixel_layout)
+                if label is not None and self._label_form and labels is not None:
+                    labels[row] = self._label_form.fitted(pick(sample, label), "label")
+                for name, form in forms.items():
+                    columns[name][row] = form.fitted(pick(sample, name), name)
             except RecordError as error:
                 images.fail(row, error.cause)
             except (ValueError, LookupError, TypeError, OSError) as error:
                 images.fail(row, str(error))
-        return Records(images, labels)
+        return Records(images, labels, columns)
 
     def sample_reader(self, indices: Array) -> Callable[[int], Any]:
         """Return a function from a row of some records to its sample, which may lack a key."""
@@ -67,37 +74,59 @@ class PlainSamples(Source):
 
     def blank_labels(self) -> Array | None:
         """Return no labels, in the form of the first records'."""
-        form = self._label[1]
-        return form and form.column(0)
+        return self._label_form and self._label_form.column(0)
 
     @functools.cached_property
-    def _label(self) -> tuple[Any, Form | None]:
-        examples = list(self.first_samples(EXAMPLES))
-        choice = label_name(examples) if self.label_choice is None else self.label_choice
-        if choice is None or isinstance(choice, bool):
-            return None, None
-        labels = [pick(example, choice) for example in examples if has(example, choice)]
-        return choice, Form.of_labels(self.name, labels or [0])
+    def label_field(self) -> str | int | None:  # type: ignore[override]
+        """The likeliest."""
+        return label_name(list(self.first_samples(EXAMPLES)))
+
+    @functools.cached_property
+    def sample_shape(self) -> tuple[int, ...] | None:  # type: ignore[override]
+        """That of the first record, if it has too few or too many axes for an image."""
+        for sample in self.first_samples(1):
+            with contextlib.suppress(ValueError, LookupError, AttributeError):
+                shape = tuple(image_of(sample, self.image_field).shape)
+                return None if len(shape) in (2, 3) else shape
+        return None
+
+    def _image(self, sample: Any) -> Any:
+        image = image_of(sample, self.image_field)
+        if self.sample_shape is None:
+            return image
+        if np.shape(image) != self.sample_shape:
+            raise ValueError(f"its shape is {np.shape(image)}, and the first's {self.sample_shape}")
+        return np.asarray(image).reshape(1, -1)
+
+    @functools.cached_property
+    def _label_form(self) -> Form | None:
+        if (choice := self.label_field) is None:
+            return None
+        labels = [pick(each, choice) for each in self.first_samples(EXAMPLES) if has(each, choice)]
+        return Form.of_labels(self.name, labels or [0]) if all(map(is_numeric, labels)) else None
 
 
 class ObjectSource(PlainSamples):
     """Any object with `__len__` and `__getitem__`, such as a PyTorch dataset or a list."""
 
-    format, label_field = "Python object", None
+    format = "Python object"
     accepts = ("image", "stored_layout", "thread_safe")
 
     def __init__(self, dataset: Any, options: Options) -> None:
         self.name, self._dataset, self._length = type(dataset).__name__, dataset, len(dataset)
-        self.image_choice, self.stored_layout = options.image, options.stored_layout
-        self.pixel_order, self.classes = options.order_or_rgb, getattr(dataset, "classes", None)
-        self.label_choice = None if options.label is None and not options.classes else False
+        self.pixel_order, self.pixel_layout = options.order_or_rgb, options.stored_layout
+        self.classes = getattr(dataset, "classes", None)
         self._turn = contextlib.nullcontext() if options.thread_safe else ProcessLock()
+        image_at = options.image if type(options.image) is int else 0
+        label_at = options.label if type(options.label) is int else int(not image_at)
+        self._names = {label_at: "label", image_at: "image"}
+        self.image_field = None if type(options.image) is int else options.image
 
     def __len__(self) -> int:
         return self._length
 
     def read_sample(self, index: int) -> Any:
-        """Return the object's item. A dict gains a key."""
+        """Return the object's item as a dict. A tuple's further parts are named by position."""
         try:
             with self._turn:
                 item = self._dataset[index]
@@ -105,12 +134,25 @@ class ObjectSource(PlainSamples):
             raise
         except Exception as error:
             raise self.record_error(index, f"{type(error).__name__}: {error}") from error
-        return {"__key__": str(index), **item} if isinstance(item, Mapping) else item
+        if not isinstance(item, Mapping):
+            parts = item if isinstance(item, tuple | list) else [item]
+            item = {self._names.get(at, str(at)): part for at, part in enumerate(parts)}
+        return {"__key__": str(index), **item}
 
     def read_labels(self, indices: Array | None = None) -> Array | None:
         """Use the list that torchvision's datasets keep, which spares decoding every image."""
-        targets = getattr(self._dataset, "targets", None)
-        changed = getattr(self._dataset, "target_transform", None) or self.label_choice is False
-        if targets is None or changed or len(targets) != len(self):
+        dataset = self._dataset
+        is_theirs = str(getattr(dataset.__getitem__, "__module__", "")).startswith("torchvision.")
+        if not (is_theirs and hasattr(dataset, "targets")) or dataset.target_transform:
             return super().read_labels(indices)
-        return np.asarray(targets)[slice(None) if indices is None else indices]
+        return np.asarray(dataset.targets)[slice(None) if indices is None else indices]
+
+    def identity(self) -> object:
+        """Return some labels, and a list's images. Other objects may draw theirs at random."""
+        images, labels, _ = self.read(np.unique(np.arange(EXAMPLES) * len(self) // EXAMPLES))
+        marks = [] if labels is None else [labels]
+        for row, kind in enumerate(
+            images.rows["kind"] if isinstance(self._dataset, list | tuple) else ()
+        ):
+            marks += [(images.file if kind >= Kind.ENCODED else images.pixels)(row)] if kind else []
+        return [derived.digest(mark) for mark in marks]

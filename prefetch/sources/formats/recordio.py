@@ -14,7 +14,7 @@ from prefetch.images.table import Kind
 from prefetch.native.jit import Array, inlined, kernel, signed, start_of
 from prefetch.native.simd import copy_bytes, read, store
 from prefetch.sources.formats.sharded import ShardedSource
-from prefetch.sources.records import Records
+from prefetch.sources.records import NO_LABEL, Records
 from prefetch.sources.storage.shards import SCANNED_AT_ONCE, Gap, Layout, Rows
 
 _MAGIC = 0xCED7230A
@@ -45,7 +45,7 @@ class RecordIoSource(ShardedSource):
 
     def settle(self) -> None:
         """Labels are integers if each record has one whole number, and else float vectors."""
-        table = self.shards.known_rows.table
+        table = self.shards.known_table()
         self._width = max(1, int(table[:, _LABEL_COUNT].max(initial=0)))
         self._is_whole = self._width == 1 and not np.any(_first_labels(table) % 1)
 
@@ -59,9 +59,10 @@ class RecordIoSource(ShardedSource):
         if self._width > 1 or self.shards.most_per_read:
             return super().read_labels(indices)
         table = self.shards.known_rows.table
-        return _first_labels(table if indices is None else table[indices]).astype(
-            self.blank_labels().dtype
-        )
+        table = table if indices is None else table[indices]
+        return np.where(
+            (table[:, 0] < 0) | (table[:, _LABEL_COUNT] < 0), NO_LABEL, _first_labels(table)
+        ).astype(self.blank_labels().dtype)
 
     def records(self, rows: Rows) -> Records:
         """Join each record's parts, and point at its image."""

@@ -31,6 +31,7 @@ class ShardedSource(Source):
         self.name, self.options = name, options
         self.is_remote, self.pixel_order = any(map(is_remote, locations)), options.order_or_rgb
         self.shards = _opened(locations, self.layout()._replace(salvage=options.salvage), options)
+        self.image_field, self.pixel_layout = options.image, options.stored_layout
         self.fingerprint = self.shards.fingerprint
         self.settle()
 
@@ -117,6 +118,9 @@ class ShardedSource(Source):
 
     def first_samples(self, count: int) -> Iterator[Any]:
         """Yield the first samples that need no shard to be fetched."""
+        if not self.is_remote:
+            yield from super().first_samples(count)
+            return
         known = self.shards.known_rows
         for number in range(min(count, len(known.shards))):
             with contextlib.suppress(ValueError, RecordError):

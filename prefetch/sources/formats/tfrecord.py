@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ class TfRecordSource(ShardedSource):
 
     format = "TFRecord"
     accepts = (*ShardedSource.accepts, "image", "shape", "stored_layout")
+    _sides: Sequence[str] = ()  # the names of height, width and depth, once they are known
 
     @staticmethod
     def recognises(start: bytes) -> bool:
@@ -68,7 +69,10 @@ class TfRecordSource(ShardedSource):
         self._label = self.label_field if whole else None
         files = [n for n in sorted(names) if any(_is_file(example.get(n)) for example in examples)]
         self._image = options.image or image_name(names) or next(iter(files), IMAGE_NAMES[0])
+        self.image_field = self._image
         self._sides = [next((n for n in choices if n in names), "") for choices in _SIDE_NAMES]
+        if options.shape or all(self._sides[:2]):
+            self.pixel_layout = options.stored_layout or "HWC"
         fast = isinstance(self._image, str) and options.stored_layout != "CHW"
         wanted = [
             str(name or "\0").encode() for name in (fast and self._image, self._label, *self._sides)
@@ -101,7 +105,7 @@ class TfRecordSource(ShardedSource):
                         row,
                         self._pixels(sample),
                         self.pixel_order,
-                        self.options.stored_layout,
+                        self.pixel_layout,
                     )
                     labels[row] = self._label_of(sample)
                 except (ValueError, LookupError) as error:
@@ -109,8 +113,15 @@ class TfRecordSource(ShardedSource):
         return Records(images, labels if self._label else None)
 
     def sample(self, row: Rows) -> dict[str, Any]:
-        """Return every feature: numbers as arrays, and a lone string as bytes."""
-        return _features(self.piece(row, *row.table[0]))
+        """Return every feature: numbers as arrays, and a lone string as bytes.
+
+        Bare pixels are given their shape, if that is known.
+        """
+        sample = _features(self.piece(row, *row.table[0]))
+        if isinstance(self.image_field, str) and self.image_field in sample and self._sides:
+            with contextlib.suppress(ValueError):
+                sample[self.image_field] = self._pixels(sample)
+        return sample
 
     def _label_of(self, sample: dict[str, Any]) -> int:
         if not self._label:

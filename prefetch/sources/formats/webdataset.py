@@ -17,9 +17,16 @@ from prefetch.native.jit import Array
 from prefetch.sources.formats import tar
 from prefetch.sources.formats.plain import EXAMPLES
 from prefetch.sources.formats.sharded import ShardedSource
-from prefetch.sources.records import Records
+from prefetch.sources.records import NO_LABEL, Records
 from prefetch.sources.samples.decoding import INTEGER_SUFFIXES, NPY_MAGIC
-from prefetch.sources.samples.fields import image_name, image_of, label_name, pick, put_image
+from prefetch.sources.samples.fields import (
+    image_name,
+    image_of,
+    is_numeric,
+    label_name,
+    pick,
+    put_image,
+)
 from prefetch.sources.samples.steps import matches
 from prefetch.sources.storage.files import Fetched
 from prefetch.sources.storage.shards import Gap, Layout, Rows
@@ -56,9 +63,9 @@ class WebDatasetSource(ShardedSource):
 
     def settle(self) -> None:
         """Use the class in the table if the first samples have one."""
-        known, wanted = self.shards.known_rows.table, self.options.label
+        known, wanted = self.shards.known_table(), self.options.label
         self._has_classes = wanted in (None, self._class) and bool(
-            np.any(known[:, _LABEL] != _NO_LABEL)
+            np.any((known[:, _LABEL] != _NO_LABEL) & (known[:, _START] >= 0))
         )
         if self._has_classes:
             self.label_field = self._class
@@ -82,7 +89,9 @@ class WebDatasetSource(ShardedSource):
         """Take the classes from the table."""
         if not self._has_classes or self.shards.most_per_read:
             return super().read_labels(indices)
-        return self.shards.known_rows.table[slice(None) if indices is None else indices, _LABEL]
+        table = self.shards.known_table()[slice(None) if indices is None else indices]
+        is_missing = (table[:, _LABEL] == _NO_LABEL) | (table[:, _START] < 0)
+        return np.where(is_missing, NO_LABEL, table[:, _LABEL])
 
     def records(self, rows: Rows) -> Records:
         """Read each image member."""
@@ -243,12 +252,10 @@ def _image_among(choice: Any, names: tuple[str, ...]) -> str:
 
 def _label_among(samples: list[Any]) -> str | None:
     """Look among the members, and then inside a JSON one."""
-    inner = []
+    if (name := label_name(samples)) is not None:
+        return str(name)
     with contextlib.suppress(ValueError):
         inner = [found for sample in samples if isinstance(found := pick(sample, "json"), dict)]
-    for prefix, candidates in (("", samples), ("json.", inner)):
-        if (name := label_name(candidates)) is not None:
-            with contextlib.suppress(ValueError):
-                if np.asarray(pick(samples[0], f"{prefix}{name}")).dtype.kind in "iuf":
-                    return f"{prefix}{name}"
+        if (name := label_name(inner)) is not None and is_numeric(pick(inner[0], name)):
+            return f"json.{name}"
     return None

@@ -42,7 +42,10 @@ def read_npy(data: bytes | memoryview) -> Array:
     start = 10 if data[6:7] == b"\x01" else 12
     start += int.from_bytes(data[8:start], "little")
     shape, is_fortran, dtype = _npy_header(bytes(data[: min(start, 1 << 16)]))
-    if min(shape, default=0) < 0 or math.prod(shape) * max(1, dtype.itemsize) > len(data) - start:
+    if (
+        any(type(side) is not int or side < 0 for side in shape)
+        or math.prod(shape) * max(1, dtype.itemsize) > len(data) - start
+    ):
         raise ValueError(f"its header claims the shape {shape}, which its bytes do not fill")
     values = np.frombuffer(data, dtype, math.prod(shape), start)
     return values.reshape(shape, order="F" if is_fortran else "C")

@@ -52,7 +52,7 @@ def pick(sample: Any, choice: Choice) -> Any:
     if callable(choice):
         return choice(sample)
     if isinstance(choice, int):
-        return sample[choice]
+        return sample[choice if isinstance(sample, tuple | list) else str(choice)]
     if isinstance(sample, Mapping):
         for name in choice.split(";"):
             if name in sample:
@@ -67,7 +67,7 @@ def has(sample: Any, choice: Choice) -> bool:
     """Say whether a sample has a field."""
     try:
         pick(sample, choice)
-    except (AbsentError, IndexError):
+    except (AbsentError, LookupError):
         return False
     return True
 
@@ -97,17 +97,31 @@ def put_image(
             return
         value = read_npy(value if isinstance(value, memoryview) else bytes(value))
     if hasattr(value, "getbands"):
-        value, order = value if value.mode in ("L", "RGB") else value.convert("RGB"), Order.RGB
-    elif hasattr(value, "permute") and value.shape[0] in _CHANNEL_COUNTS:
-        layout = layout or "CHW"  # PyTorch's habit
+        value, order, layout = (
+            value if value.mode in ("L", "RGB") else value.convert("RGB"),
+            Order.RGB,
+            "HWC",
+        )
+    elif hasattr(value, "permute") and (not layout or value.shape[-1] not in _CHANNEL_COUNTS):
+        layout = layout_of(value.shape) or "CHW"  # PyTorch's habit
     pixels = np.asarray(value)
     if pixels.dtype.kind not in "buif" or pixels.ndim not in (2, 3):
         raise ValueError(f"its image is neither a file nor 2 or 3 axes of numbers: {value!r:.60}")
     if pixels.ndim == 2:
         pixels = pixels[None]
+    elif not (layout or {pixels.shape[0], pixels.shape[2]} & {*_CHANNEL_COUNTS}):
+        raise ValueError(f"which axis of {pixels.shape} has the channels? Pass stored_layout=")
     elif (layout or layout_of(pixels.shape) or "HWC") == "HWC":
         pixels = pixels.transpose(2, 0, 1)
     images.put_pixels(row, as_pixels(pixels), order)
+
+
+def is_numeric(value: Any) -> bool:
+    """Say whether a value is a number, or an even array of them."""
+    try:
+        return np.asarray(value).dtype.kind in "buif"
+    except ValueError:
+        return False
 
 
 def as_pixels(values: Array) -> Array:
@@ -130,12 +144,12 @@ class Form(NamedTuple):
     @classmethod
     def of_labels(cls, source: str, examples: Sequence[Any]) -> Form:
         """Return the form of labels like these. A vector of one counts as a scalar."""
-        arrays = [np.asarray(example) for example in examples]
-        if any(array.dtype.kind not in "buif" for array in arrays):
+        if not all(map(is_numeric, examples)):
             raise ConfigError(
                 f"{source}: labels must be numbers, not {examples[0]!r:.60}: pass classes= to "
                 "number names, label= to choose another field, or label=False"
             )
+        arrays = [np.asarray(example) for example in examples]
         shapes = [array.shape for array in arrays]
         shape = max(shapes, key=shapes.count)
         whole = all(array.dtype.kind != "f" for array in arrays)
@@ -144,9 +158,18 @@ class Form(NamedTuple):
     @classmethod
     def of_field(cls, example: Any) -> Form:
         """Return the form that stacks numbers, and lists anything else."""
-        if isinstance(example, numbers.Real):
-            return cls.of_labels("", [example])
+        if isinstance(example, numbers.Real) or hasattr(example, "permute"):  # or a tensor
+            return cls.of_labels("", [example])._replace(shape=tuple(np.shape(example)))
         return cls(np.dtype(object))
+
+    @classmethod
+    def of_column(cls, values: Any) -> Form:
+        """Return the form of an array's rows."""
+        is_numbers = values.dtype.kind in "buif"
+        return cls(
+            values.dtype.newbyteorder("=") if is_numbers else np.dtype(object),
+            tuple(values.shape[1:]),
+        )
 
     def column(self, count: int) -> Array:
         """Return room for some values."""

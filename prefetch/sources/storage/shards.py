@@ -78,6 +78,10 @@ class Shards(ABC):
     def hold(self, now: list[int], then: list[int]) -> object:
         """Get some shards ready, and after them others, for as long as the result is kept."""
 
+    def known_table(self) -> Array:
+        """Return the rows of all records if they are known without a fetch, else of the first."""
+        return self.known_rows.table
+
     def shards_of(self, indices: Array) -> Array:
         """Return the shard that each record is in."""
         return np.searchsorted(self.bounds, indices, "right") - 1

@@ -30,7 +30,7 @@ from prefetch.sources.storage.transport import Transport, Version, is_remote, sh
 log = logging.getLogger("prefetch")
 
 _FETCHERS = 8
-_HEAD_BYTES, _HEAD_RECORDS = 1 << 16, 2
+_HEAD_BYTES, _HEAD_RECORDS = 1 << 16, 8
 _UNNAMED_KEPT = 16  # copies that found no room in the cache folder
 _FETCHES_WORTH_A_WARNING = 3
 
@@ -96,6 +96,12 @@ class StagedShards(Shards):
             if shard in unheld:
                 self._note_unannounced(shard, ticket)
         return Rows(table, shards, paths, numbers, 0, tickets)
+
+    def known_table(self) -> Array:
+        """Return the rows of every shard if they were counted, else the first few."""
+        if self._counts is not None:
+            return self.known_rows.table
+        return np.concatenate([self._rows_of(shard) for shard in range(len(self.names))])
 
     def hold(self, now: list[int], then: list[int]) -> object:
         """Start fetching, and keep the copies from eviction."""
@@ -263,7 +269,7 @@ class StagedShards(Shards):
                     wanted = 2 * copy.size
                     if len(self._sound_rows(copy)) >= _HEAD_RECORDS:
                         break
-        table = self._sound_rows(copy)
+        table = self._sound_rows(copy)[:_HEAD_RECORDS]  # however much has happened to arrive
         zeros = np.zeros(len(table), np.int64)
         return Rows(table, zeros + shard, Paths([copy.path]), zeros, 0, copy)
 

@@ -127,7 +127,10 @@ def _reserve(copy: Copy, reserved: int, wanted: int) -> int:
     def claim() -> None:
         os.posix_fallocate(copy.descriptor, reserved, more)
 
-    if not (copy.place and derived.make_room(more + _BLOCK, copy.place, claim)):
+    has_room = False
+    with contextlib.suppress(OSError):
+        has_room = bool(copy.place and derived.make_room(more + _BLOCK, copy.place, claim))
+    if not has_room:
         copy.discard()  # it is needed all the same, but only while it is in use
         if shutil.disk_usage(copy.path).free - more < derived.KEEP_FREE:
             raise OSError(errno.ENOSPC, "the disk of the cache folder (PREFETCH_CACHE_DIR) is full")

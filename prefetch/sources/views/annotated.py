@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,8 +17,9 @@ from prefetch.native.jit import Array
 from prefetch.sources.base import Source
 from prefetch.sources.formats.plain import EXAMPLES
 from prefetch.sources.options import Options
-from prefetch.sources.records import Records
-from prefetch.sources.samples.fields import AbsentError, Choice, Form, has, label_name, pick
+from prefetch.sources.records import NO_LABEL, Records
+from prefetch.sources.samples.decoding import INTEGER_SUFFIXES
+from prefetch.sources.samples.fields import AbsentError, Choice, Form, has, pick
 from prefetch.sources.views.lazy import lazy_samples
 from prefetch.sources.views.view import InPlace
 
@@ -34,12 +37,11 @@ class _Field(NamedTuple):
 def annotated(source: Source, options: Options) -> Source:
     """Return the source with the labels and fields that were asked for."""
     label: Any = source.label_field if options.label is None else options.label
-    if options.label is None and options.classes and label is None:
-        label = label_name(list(source.first_samples(EXAMPLES)))
-    is_own = options.label is None or label == source.label_field
-    is_own = is_own and (label is None or source.blank_labels() is not None)
-    fields = {name: how for name, how in options.fields.items() if name not in source.field_names}
-    if is_own and not (options.label_offset or fields):
+    is_own = label is None or (label == source.label_field and source.blank_labels() is not None)
+    is_own = is_own or (label == "label" and options.label is None and source.format == "custom")
+    fields = {name: how for name, how in options.fields.items() if name not in source.field_forms}
+    has_its_classes = not options.classes or list(options.classes) == list(source.classes or ())
+    if is_own and has_its_classes and not (options.label_offset or fields):
         return source
     return Annotated(source, dataclasses.replace(options, fields=fields), None if is_own else label)
 
@@ -50,16 +52,23 @@ class Annotated(InPlace):
     def __init__(self, inner: Source, options: Options, label: Choice | bool | None) -> None:
         super().__init__(inner)
         self.fingerprint, self._offset = inner.fingerprint, options.label_offset
-        self._keeps_labels = label is None
-        self.classes = options.classes or (inner.classes if label is None else None)
+        self._keeps_labels, self._label, self._renumbered = label is None, None, None
         self._numbers = {name: number for number, name in enumerate(options.classes or ())}
         self._fields = {name: self._field(name, how) for name, how in options.fields.items()}
-        self.field_names = (*inner.field_names, *self._fields)
-        self._label = None
-        if label is not None and not isinstance(label, bool):
+        self.field_forms = {**inner.field_forms, **{k: v.form for k, v in self._fields.items()}}
+        if label is None and options.classes and inner.classes:
+            if strangers := [name for name in inner.classes if name not in self._numbers]:
+                raise ConfigError(f"{self.name} has classes that classes= lacks: {strangers[:5]}")
+            self._renumbered = np.array([self._numbers[name] for name in inner.classes])
+        if label is False:
+            self.label_field = None
+        elif label is not None:
             values = [self._numbered(value) for value in self._examples(label, EXAMPLES)]
             self._label = _Field(label, Form.of_labels(self.name, values))
-            self.label_field = "label"
+            is_whole_field = isinstance(label, str) and label in next(inner.first_samples(EXAMPLES))
+            self.label_field = str(label) if is_whole_field else "label"
+        classes = options.classes or (inner.classes if label is None else None)
+        self.classes = None if self._offset else classes
         if self._offset and self.blank_labels() is None:
             raise ConfigError(f"{self.name}: label_offset is set, but there are no labels")
 
@@ -89,8 +98,8 @@ class Annotated(InPlace):
         for row, sample in enumerate(lazy_samples(self.inner, numbers)):
             try:
                 labels[row] = self._value(sample, "", self._label)
-            except (ValueError, LookupError, TypeError) as error:
-                raise self.record_error(int(numbers[row]), str(error)) from error
+            except (ValueError, LookupError, TypeError, RecordError):
+                labels[row] = NO_LABEL
         return self._shifted(labels)
 
     def blank_labels(self) -> Array | None:
@@ -115,35 +124,58 @@ class Annotated(InPlace):
 
     @property
     def _changes_samples(self) -> bool:
-        return bool(self._fields or self._offset or self._label)
+        return bool(self._fields) or self._changes_labels
+
+    @property
+    def _changes_labels(self) -> bool:
+        return bool(self._offset or self._label) or self._renumbered is not None
 
     def _completed(self, sample: Any) -> Any:
-        """Add defaults, and the layer's label as "label", so that later views find them."""
+        """Put in defaults, and the label as a layer gets it, so that later views find them."""
         if not (isinstance(sample, dict) and self._changes_samples):
             return sample
         for name, field in self._fields.items():
             if field.default is not _REQUIRED and not has(sample, name):
                 sample[name] = field.default
-        choice = self._label.choice if self._label else self._offset and self.label_field
-        if choice and has(sample, choice):
-            value = self._numbered(pick(sample, choice))
-            sample["label"] = np.add(value, self._offset) if self._offset else value
+        if self._changes_labels and (
+            choice := self._label.choice if self._label else self.label_field
+        ):
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # a layer reports it
+                label = np.asarray(self._numbered(self._picked(sample, choice)))
+                shifted = np.asarray(self._shifted(label))
+                sample[self.label_field] = shifted if shifted.ndim else shifted.item()
         return sample
 
     def _shifted(self, labels: Array | None) -> Array | None:
-        return labels + self._offset if labels is not None and self._offset else labels
+        if labels is None or (self._renumbered is None and not self._offset):
+            return labels
+        own = labels if self._renumbered is None else self._renumbered.take(labels, mode="clip")
+        return np.where(labels == NO_LABEL, NO_LABEL, own + self._offset)
 
     def _numbered(self, label: Any) -> Any:
-        if self._numbers and isinstance(label, str | bytes):
-            name = (label.decode() if isinstance(label, bytes) else label).strip()
-            if name not in self._numbers:
-                raise ValueError(f"its class {name!r} is not among classes=")
-            return self._numbers[name]
-        return label
+        if not isinstance(label, str | bytes):
+            return label
+        text = (label.decode(errors="replace") if isinstance(label, bytes) else label).strip()
+        if self._numbers and text not in self._numbers:
+            raise ValueError(f"its class {text!r} is not among classes=")
+        return (
+            self._numbers[text]
+            if self._numbers
+            else int(text)
+            if re.fullmatch(r"-?[0-9]{1,18}", text)
+            else text
+        )
+
+    def _picked(self, sample: Any, choice: Choice) -> Any:
+        """Take a tar's `.cls` as text, since it may hold a class's name."""
+        if choice in INTEGER_SUFFIXES and choice in sample and isinstance(sample[choice], bytes):
+            is_number = sample[choice].strip().lstrip(b"-").isdigit()
+            return int(sample[choice]) if is_number else sample[choice]
+        return pick(sample, choice)
 
     def _value(self, sample: Any, name: str, field: _Field) -> Any:
         try:
-            value = pick(sample, field.choice)
+            value = self._picked(sample, field.choice)
         except AbsentError:
             if field.default is _REQUIRED:
                 raise
@@ -154,9 +186,11 @@ class Annotated(InPlace):
 
     def _examples(self, choice: Choice, count: int) -> list[Any]:
         samples = self.inner.first_samples(_SEARCHED_FOR_A_FIELD)
-        found = (pick(sample, choice) for sample in samples if has(sample, choice))
+        values: list[Any] = []
         try:
-            values = list(itertools.islice(found, count))
+            for sample in itertools.takewhile(lambda _: len(values) < count, samples):
+                with contextlib.suppress(AbsentError):
+                    values.append(self._picked(sample, choice))
         except (ValueError, LookupError, TypeError) as error:
             raise ConfigError(
                 f"{self.name}: cannot take {choice!r} from a record: {error}"

@@ -9,20 +9,22 @@ import numpy as np
 
 from prefetch import derived
 from prefetch.errors import ConfigError
-from prefetch.images.table import Kind
+from prefetch.images.table import Kind, Order
 from prefetch.native.jit import Array
 from prefetch.order import Sampling
 from prefetch.sources.base import Source
 from prefetch.sources.records import Records, merged
-from prefetch.sources.samples.fields import Form
-from prefetch.sources.views.view import INHERITED, InPlace
+from prefetch.sources.samples.fields import IMAGE_NAMES, Form
+from prefetch.sources.views.view import InPlace
 
 _UNSHARDED_RUN = 1000
 
 
 def concat(*sources: Any) -> Source:
     """Return the records of several sources, or of what `open_source` takes, one after another."""
-    return Concatenated(opened_all(sources))
+    from prefetch.sources.views.drawn import below_shuffle
+
+    return below_shuffle(opened_all(sources), lambda *inner: Concatenated(list(inner)))
 
 
 def opened_all(sources: Iterable[Any]) -> list[Source]:
@@ -48,8 +50,16 @@ class Concatenated(Source):
     def __init__(self, sources: list[Source]) -> None:
         self._sources = sources
         self.starts = np.cumsum([0, *map(len, sources)])
-        for name in INHERITED:
-            setattr(self, name, getattr(sources[0], name))
+        first = sources[0]
+        self.format, self.classes = first.format, first.classes
+        self.field_forms, self.sample_shape = dict(first.field_forms), first.sample_shape
+        self.image_field = _any_of(source.image_field for source in sources)
+        self.label_field = _any_of(source.label_field for source in sources)
+        self.pixel_layout = (
+            first.pixel_layout if len({s.pixel_layout for s in sources}) == 1 else None
+        )
+        orders = {source.pixel_order for source in sources}
+        self.pixel_order = min(orders) if len(orders) == 1 or Order.UNKNOWN in orders else Order.RGB
         self.name = " + ".join(source.name for source in sources[:3]) + " + ..." * (
             len(sources) > 3
         )
@@ -61,7 +71,7 @@ class Concatenated(Source):
         for source, form in zip(sources, forms, strict=True):
             for what, differ in (
                 ("the shape of labels, or in having any", form != forms[0]),
-                ("fields", {*source.field_names} != {*self.field_names}),
+                ("fields", dict(source.field_forms) != dict(self.field_forms)),
                 ("the shape of samples", source.sample_shape != self.sample_shape),
                 (
                     "classes, so labels would clash: open them with the same classes=",
@@ -89,7 +99,7 @@ class Concatenated(Source):
     def read_sample(self, index: int) -> Any:
         """Return the record as its own source does."""
         source, own = self._find(index)
-        return source.read_sample(own)
+        return self._in_our_order(source, source.read_sample(own))
 
     def read_metadata(self, indices: Array) -> list[Any]:
         """Return each record's as its own source does."""
@@ -114,7 +124,9 @@ class Concatenated(Source):
 
     def first_samples(self, count: int) -> Iterator[Any]:
         """Yield the first source's."""
-        return self._sources[0].first_samples(count)
+        return (
+            self._in_our_order(self._sources[0], s) for s in self._sources[0].first_samples(count)
+        )
 
     def shard_bounds(self) -> Array:
         """Return the shards of all sources."""
@@ -140,6 +152,13 @@ class Concatenated(Source):
         """Follows those of all sources."""
         return _joined(source.seek_fingerprint for source in self._sources)
 
+    def _in_our_order(self, source: Source, sample: Any) -> Any:
+        image = sample.get("image") if isinstance(sample, dict) else None
+        is_colour = isinstance(image, np.ndarray) and image.shape[2:] == (3,)
+        if is_colour and (source.pixel_order, self.pixel_order) == (Order.BGR, Order.RGB):
+            return {**sample, "image": np.flip(sample["image"], 2).copy()}
+        return sample
+
     def _find(self, index: int) -> tuple[Source, int]:
         source, _, own = next(self._grouped(np.array([index])))
         return source, int(own[0])
@@ -156,6 +175,15 @@ class Concatenated(Source):
         return records._replace(labels=np.asarray(records.labels, self._blank.dtype))
 
 
+def _any_of(choices: Iterable[Any]) -> Any:
+    """Return the choice of a field that suits the samples of every source."""
+    distinct = list(dict.fromkeys(choices))
+    if len(distinct) == 1 or not all(isinstance(choice, str | None) for choice in distinct):
+        return distinct[0]
+    usual = IMAGE_NAMES if None in distinct else ()
+    return ";".join([*filter(None, distinct), *usual])
+
+
 def _joined(fingerprints: Iterable[str | None]) -> str | None:
     known = list(fingerprints)
     return derived.fingerprint(known) if all(known) else None
@@ -163,6 +191,8 @@ def _joined(fingerprints: Iterable[str | None]) -> str | None:
 
 class Zipped(InPlace):
     """One source's images, with a label or further fields from others that are read in step."""
+
+    is_drawn = False
 
     def __init__(self, inner: Source, others: Mapping[str, Any]) -> None:
         super().__init__(inner)
@@ -174,9 +204,14 @@ class Zipped(InPlace):
                     f"{inner.name} has {len(inner):,} records, and its {name} has {len(other):,}"
                 )
         self._forms = {name: _form_of(other, name) for name, other in self._others.items()}
-        self.field_names = (*inner.field_names, *(name for name in others if name != "label"))
+        self.field_forms = {
+            **inner.field_forms,
+            **{k: v for k, v in self._forms.items() if k != "label"},
+        }
         if "label" in others:
-            self.classes, self.label_field = None, "label"
+            self.classes = None
+        if "label" in others or isinstance(inner.label_field, int):
+            self.label_field = "label"
 
     def read(self, indices: Array) -> Records:
         """Read the same records of every source."""
@@ -212,6 +247,12 @@ class Zipped(InPlace):
         """Yield whole samples."""
         return Source.first_samples(self, count)
 
+    def identity(self) -> object:
+        """Return the inner source's, and a few of the other values."""
+        some = np.unique(np.arange(8) * len(self) // 8)
+        columns = (self._column(name, some)[0] for name in self._others)
+        return [self.inner.identity(), *(derived.digest(x) for x in columns if x.dtype != object)]
+
     def as_drawn(self) -> tuple[Source, Sampling]:
         """Stay above any resampling, as the other sources match its result."""
         return Source.as_drawn(self)
@@ -219,10 +260,7 @@ class Zipped(InPlace):
     def _extended(self, samples: list[Any], indices: Array) -> list[Any]:
         columns = {name: self._sound_column(name, indices) for name in self._others}
         added = [{name: each[row] for name, each in columns.items()} for row in range(len(indices))]
-        return [
-            {**sample, **more} if isinstance(sample, Mapping) else (*sample, *more.values())
-            for sample, more in zip(samples, added, strict=True)
-        ]
+        return [{**_as_dict(sample), **more} for sample, more in zip(samples, added, strict=True)]
 
     def _sound_column(self, name: str, indices: Array) -> Array:
         column, failures = self._column(name, indices)
@@ -248,6 +286,15 @@ class Zipped(InPlace):
         return column, failures
 
 
+def _as_dict(sample: Any) -> Mapping[str, Any]:
+    parts = sample if isinstance(sample, tuple | list) else [sample]
+    return (
+        sample
+        if isinstance(sample, Mapping)
+        else dict(zip(("image", "label"), parts, strict=False))
+    )
+
+
 def _column_source(other: Any) -> Source | Array:
     if isinstance(other, Source | str) or hasattr(other, "__fspath__"):
         return opened_all([other])[0]
@@ -255,12 +302,14 @@ def _column_source(other: Any) -> Source | Array:
         values = np.asarray(other)
     except ValueError:  # of uneven lengths
         return np.fromiter(other, object, len(other))
+    if not values.ndim:
+        raise ConfigError(f"zip takes a value for each record, not {other!r:.60}")
     return values if values.dtype.kind in "buif" else values.astype(object)
 
 
 def _form_of(other: Source | Array, name: str) -> Form:
     if isinstance(other, np.ndarray):
-        form = Form(other.dtype, other.shape[1:])
+        form = Form.of_column(other)
     else:
         images = other.read(np.zeros(1, np.int64)).images
         if images.failures:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from prefetch.errors import ConfigError
 from prefetch.native.jit import Array
 from prefetch.order import Order, Part, Sampling
 from prefetch.order.sampling import LONGEST_EPOCH
-from prefetch.sources.base import Source
+from prefetch.sources.base import Source, warn_if_drawn
 from prefetch.sources.views.combined import Concatenated, opened_all, shard_bounds_of
 from prefetch.sources.views.mapped import DroppedError
 from prefetch.sources.views.view import View
@@ -24,6 +24,8 @@ _AT_ONCE = 64
 
 class Drawn(View):
     """A layer, and iteration, draw each epoch from the inner source. Indexing gives epoch 0."""
+
+    is_drawn = True
 
     def __init__(self, inner: Source, sampling: Sampling) -> None:
         super().__init__(inner)
@@ -79,6 +81,20 @@ def one_pass(source: Source, epoch: int) -> Iterator[Any]:
             except DroppedError as dropped:
                 if dropped.ends_pass:
                     return
+
+
+def below_shuffle(sources: list[Source], build: Callable[..., Source]) -> Source:
+    """Return a view of some sources. If they are shuffled, it is shuffled instead."""
+    drawn = [source.as_drawn() for source in sources if source.is_drawn]
+    if drawn and all(
+        how.parts[0][:4] == (0, len(base), len(base), False) and len(how.parts) == 1
+        for base, how in drawn
+    ):
+        view = build(*(source.as_drawn()[0] for source in sources))
+        return view.shuffle(seed=drawn[0][1].seed) if any(how.shuffle for _, how in drawn) else view
+    for source in sources:
+        warn_if_drawn(source)
+    return build(*sources)
 
 
 def redrawn(source: Source, *, shuffle: bool, seed: int) -> Source:

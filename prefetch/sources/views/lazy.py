@@ -24,7 +24,8 @@ def lazy_samples(source: Source, indices: Array) -> Iterator[Any]:
         except RecordError:  # then each raises for itself, when it is looked at
             parts = [{} for _ in numbers]
         for index, part in zip(numbers.tolist(), parts, strict=True):
-            yield _Lazy(part, partial(_rest, source, index)) if isinstance(part, dict) else part
+            is_partial = type(part) is dict
+            yield _Lazy(part, partial(_rest, source, index)) if is_partial else part
 
 
 def _rest(source: Source, index: int, name: object) -> dict[str, Any]:
@@ -42,7 +43,7 @@ class _Lazy(dict[str, Any]):
         if not (self._is_whole or super().__contains__(name) or self._is_part_of_a_field(name)):
             more = self._fetch(name)
             self._is_whole = list(more) != ["label"]
-            self.update({**more, **self})
+            self.update({**more, **dict(super().items())})
         return super().__contains__(name)
 
     def __missing__(self, name: str) -> Any:
@@ -52,6 +53,22 @@ class _Lazy(dict[str, Any]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self.keys()))
+
+    def __len__(self) -> int:
+        return len(self.keys())
+
+    def keys(self) -> Any:
+        self.__contains__(None)  # which no field is called, so this fetches them all
+        return super().keys()
+
+    def items(self) -> Any:
+        return {name: self[name] for name in self}.items()
+
+    def values(self) -> Any:
+        return [self[name] for name in self]
 
     def _is_part_of_a_field(self, name: object) -> bool:
         return isinstance(name, str) and super().__contains__(name.rpartition(".")[0])

@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from prefetch import derived
 from prefetch.errors import RecordError
 from prefetch.native.jit import Array
 from prefetch.sources.base import Source
-from prefetch.sources.formats.plain import PlainSamples
+from prefetch.sources.formats.plain import EXAMPLES, PlainSamples
 from prefetch.sources.samples.decoding import SampleDecoder
+from prefetch.sources.samples.fields import (
+    Choice,
+    Form,
+    has,
+    image_of,
+    is_numeric,
+    label_name,
+    layout_of,
+    pick,
+)
 from prefetch.sources.samples.handlers import Handler, reraise_exception
 from prefetch.sources.samples.steps import apply
 from prefetch.sources.views.view import InPlace
+
+log = logging.getLogger("prefetch")
 
 
 class DroppedError(RecordError):
@@ -36,7 +52,68 @@ class Mapped(PlainSamples, InPlace):
     def __init__(self, inner: Source, function: Callable[[Any], Any], handler: Handler) -> None:
         InPlace.__init__(self, inner)
         self._function, self._handler = function, handler
-        self.field_names, self.sample_shape = (), None
+
+    @functools.cached_property
+    def _example(self) -> Any:
+        return next(self.first_samples(EXAMPLES), {})
+
+    @functools.cached_property
+    def image_field(self) -> Choice | None:  # type: ignore[override]
+        """The inner source's, unless the function has dropped it or made an "image" of its own."""
+        choice = self.inner.image_field
+        return choice if self._keeps(choice, "image") else None
+
+    @functools.cached_property
+    def label_field(self) -> str | int | None:  # type: ignore[override]
+        """The inner source's, unless the function has dropped it or made a "label" of its own."""
+        choice, example = self.inner.label_field, self._example
+        if self._keeps(choice, "label"):
+            return choice
+        new = (
+            [{name: 0 for name in example if self._is_new(name)}]
+            if isinstance(example, Mapping)
+            else [example]
+        )
+        choice = label_name(new)
+        if choice is not None and not is_numeric(pick(example, choice)):
+            log.warning(
+                "%s: the label of its samples is not a number, so batches have none", self.name
+            )
+        return choice
+
+    @functools.cached_property
+    def field_forms(self) -> Mapping[str, Form]:  # type: ignore[override]
+        """Those of the inner source that the function keeps, with the shape that it gives them."""
+        kept = {k: form for k, form in self.inner.field_forms.items() if has(self._example, k)}
+        for name, form in kept.items():
+            if form.dtype != object:
+                value = pick(self._example, name)
+                fits = is_numeric(value) and np.size(value) == np.prod(form.shape)
+                same = fits and np.can_cast(np.asarray(value).dtype, form.dtype, "same_kind")
+                kept[name] = form if same else Form.of_column(np.asarray(value)[None])
+        return kept
+
+    @functools.cached_property
+    def pixel_layout(self) -> str | None:  # type: ignore[override]
+        """What the first image's sizes say, as a function may well move the axes."""
+        with contextlib.suppress(ValueError, LookupError, AttributeError):
+            shape = image_of(self._example, self.image_field).shape
+            return layout_of(shape) or self.inner.pixel_layout
+        return None
+
+    def _keeps(self, choice: Choice | None, usual: str) -> bool:
+        is_named = isinstance(self._example, Mapping) and not isinstance(choice, int | None)
+        with contextlib.suppress(Exception):  # the choice may be a function, and of other fields
+            return (
+                is_named
+                and has(self._example, choice or "")
+                and not (has(self._example, usual) and self._is_new(usual))
+            )
+        return False
+
+    def _is_new(self, name: str) -> bool:
+        before: Any = next(self.inner.first_samples(EXAMPLES), {})
+        return not (isinstance(before, Mapping) and name in before)
 
     def read_sample(self, index: int) -> Any:
         """Return the function's result."""
@@ -55,7 +132,9 @@ class Mapped(PlainSamples, InPlace):
     def read_metadata(self, indices: Array) -> list[Any]:
         """Return whole samples, unless the function only decodes."""
         if isinstance(self._function, SampleDecoder) and self._handler is reraise_exception:
-            return [self._function(part) for part in self.inner.read_metadata(indices)]
+            return [
+                self._function(dict(dict.items(part))) for part in self.inner.read_metadata(indices)
+            ]
         return super().read_metadata(indices)
 
     def first_samples(self, count: int) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from prefetch import background, checks, derived
-from prefetch.errors import ConfigError
+from prefetch.errors import ConfigError, PrefetchError
 from prefetch.native.jit import Array
 from prefetch.order import permutation
 from prefetch.sources.base import Source
@@ -78,8 +78,10 @@ def selected(
     source: Source, predicate: Callable[[Any], object] | None, labels: Iterable[Any] | None
 ) -> Source:
     """Return the records that have one of these labels, and pass the predicate."""
-    if predicate is None and labels is None:
-        raise ConfigError("select needs a predicate, or labels=")
+    if not (callable(predicate) or (predicate is None and labels is not None)):
+        raise ConfigError("select needs a function of a sample, or labels=; numbers go to subset")
+    if isinstance(labels, str) or not isinstance(labels, Iterable | None):
+        labels = [labels]
     wanted = None if labels is None else [_label_number(source, label) for label in labels]
     return Subset(source, functools.partial(_passing, source, predicate, wanted))
 
@@ -107,6 +109,11 @@ def _passing(
                 passed[row] = bool(predicate(sample))
             except DroppedError:
                 continue
+            except PrefetchError:
+                raise
+            except Exception as error:
+                cause = f"select's predicate raised {type(error).__name__}: {error}"
+                raise source.record_error(int(indices[row]), cause) from error
             finally:
                 bar.update()
     return indices[passed]

@@ -12,19 +12,33 @@ from prefetch.order import Sampling
 from prefetch.sources.base import Source
 from prefetch.sources.records import Records
 
-INHERITED = (
-    "name", "format", "classes", "label_field", "field_names", "pixel_order", "sample_shape",
-    "is_remote",
-)  # fmt: skip
+
+class _Inherited:
+    """The inner source's attribute of the same name, unless a view sets its own.
+
+    It is looked up when it is needed, since finding it may take reading records.
+    """
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, view: View | None, _owner: type | None = None) -> Any:
+        return self if view is None else getattr(view.inner, self._name)
+
+
+def _inherited() -> Any:
+    return _Inherited()
 
 
 class View(Source):
     """Passes everything on to another source, under the record numbers that `numbers` gives."""
 
+    name, format, classes, is_remote = (_inherited() for _ in range(4))
+    image_field, label_field, field_forms = (_inherited() for _ in range(3))
+    pixel_order, pixel_layout, sample_shape = (_inherited() for _ in range(3))
+
     def __init__(self, inner: Source) -> None:
         self.inner = inner
-        for name in INHERITED:
-            setattr(self, name, getattr(inner, name))
 
     def numbers(self, indices: Array) -> Array:
         """Return the numbers that some of our records have in the inner source."""
@@ -70,6 +84,8 @@ class View(Source):
 
 class InPlace(View):
     """A view that changes what records hold, and leaves each where it is."""
+
+    is_drawn = _inherited()
 
     def first_samples(self, count: int) -> Iterator[Any]:
         """Yield the inner source's."""

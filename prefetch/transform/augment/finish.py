@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,26 +28,40 @@ class Finished(NamedTuple):
     labels: Array | None
 
 
+class Labelled(Protocol):
+    """What is asked of a source."""
+
+    classes: Sequence[str] | None
+
+    def __len__(self) -> int: ...
+
+    def read_labels(self, indices: Array | None = None) -> Array | None:
+        """Return some records' labels."""
+
+
+def _has_classes(source: Labelled) -> bool:
+    """Caffe's HDF5 files store classes as floats, and mixing those as numbers would be nonsense."""
+    return not np.any(np.asarray(source.read_labels(np.arange(min(len(source), 32)))) % 1)
+
+
 class Finisher:
     """Plans the batches of one view."""
 
     def __init__(
         self,
         view: View,
-        classes: Sequence[str] | None,
+        source: Labelled,
         labels: Array | None,
         carries_labels: bool = True,
     ) -> None:
         settings = self._settings = view.transform
         self._seed, self.classes = view.seed, 0
-        is_classes = labels is not None and labels.ndim == 1 and labels.dtype.kind != "f"
+        is_scalar = labels is not None and math.prod(labels.shape[1:]) == 1
         softens = carries_labels and (settings.num_classes or settings.label_smoothing)
-        if softens and not is_classes:
-            raise ConfigError(
-                "num_classes and label_smoothing need a whole-number label for each record"
-            )
-        if is_classes and (softens or settings.mixes):
-            self.classes = settings.num_classes or len(classes or ())
+        if softens and not is_scalar:
+            raise ConfigError("num_classes and label_smoothing need one class for each record")
+        if is_scalar and (softens or (settings.mixes and _has_classes(source))):
+            self.classes = settings.num_classes or len(source.classes or ())
             if not self.classes:
                 raise ConfigError("soft labels need num_classes, as the source names no classes")
         values = settings.erase_value or 0.0
@@ -93,6 +107,7 @@ class Finisher:
                 return labels
             return np.asarray(weight * labels + (1 - weight) * labels[::-1], np.float32)
         smoothing, rows = self._settings.label_smoothing, np.arange(len(labels))
+        labels = labels.astype(np.int64).ravel()
         soft = np.full((len(labels), self.classes), smoothing / self.classes, np.float32)
         soft[rows, labels] += (1 - smoothing) * weight
         soft[rows, labels[::-1]] += (1 - smoothing) * (1 - weight)

@@ -19,7 +19,7 @@ _RANGES: dict[str, tuple[float | None, float, float]] = {
     **dict.fromkeys(("shear", "shear_y"), (0, -89, 89)),
     "hue": (0, -0.5, 0.5),
     "rotate": (0, -360, 360),
-    "zoom": (None, 0.01, 100),
+    "zoom": (1, 0.01, 100),
     "blur_sigma": (None, 0.01, 50),
     "erase_area": (None, 1e-9, 1),
     "erase_ratio": (None, 1e-3, 1e3),
