@@ -31,7 +31,7 @@ def begin(stage: str, records: Array, key_of: Callable[[int], str]) -> None:
 
 
 def is_about(indices: Array) -> bool:
-    """Say whether rows of these records are rows of what the calling thread began on."""
+    """Say whether these are all the records that the calling thread began on, row for row."""
     activity = vars(threading.current_thread()).get("prefetch_activity")
     return activity is not None and len(activity.records) == len(indices)
 

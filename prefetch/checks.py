@@ -5,12 +5,28 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from prefetch.errors import ConfigError
+
+# Settings of other loaders, for which spelling suggests nothing.
+_IN_PLACE_OF = {
+    "num_workers": "threads, which is best left to size itself",
+    "drop_last": "last_batch",
+    "sampler": "shard, or one of the source's views such as resample",
+    "collate_fn": "Transform(mixup_alpha=...), or fields",
+}
+
+
+def refuse_unknown(given: Iterable[Any], known: Collection[str], place: str = "") -> None:
+    """Raise for a name that is not known, and suggest one that is."""
+    for name in given:
+        if name not in known:
+            instead = _IN_PLACE_OF.get(name) or nearest(str(name), known)
+            raise ConfigError(f"{place}{name} is unknown; the nearest setting is {instead}")
 
 
 def whole_number(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prefetch import checks, derived
 from prefetch.batch import Batch
-from prefetch.config import read_prototxt
-from prefetch.config.layer_types import for_another_source, with_source_opened
-from prefetch.config.prototxt import refuse_if_paired
-from prefetch.config.ranks import find_ranks, ranks_of_torch
+from prefetch.checks import refuse_unknown
+from prefetch.config.overrides import LayerChoice, layer_arguments
+from prefetch.config.ranks import ranks_of_torch
 from prefetch.config.spec import LayerSpec
 from prefetch.engine.pipeline import Pipeline
 from prefetch.engine.schedule import Schedule
@@ -23,15 +21,9 @@ from prefetch.errors import ConfigError, DeviceError, PrefetchError, RecordError
 from prefetch.sources import Source
 from prefetch.sources.options import Options
 from prefetch.transform.pool import Slot
-from prefetch.transform.spec import MAX_SIDE, Transform
+from prefetch.transform.spec import MAX_SIDE, TRANSFORM_FIELDS, Transform
 
 _STATE_VERSION = 1
-_IN_PLACE_OF = {
-    "num_workers": "threads, which is best left to size itself",
-    "drop_last": "last_batch",
-    "sampler": "shard, or one of the source's views such as resample",
-    "collate_fn": "Transform(mixup_alpha=...), or fields",
-}
 
 
 class DataLayer:
@@ -74,7 +66,7 @@ class DataLayer:
         skip_limit: float | None = None,
         **source_options: Any,
     ) -> None:
-        _refuse_unknown(source_options)
+        refuse_unknown(source_options, _argument_names())
         given = {name: value for name, value in locals().items() if name != "self"}
         spec = self._spec = LayerSpec.resolve(**given)
         del given["source_options"]
@@ -114,31 +106,9 @@ class DataLayer:
         step with the first, for its label and fields. `overrides` replace the file's settings:
         any argument of `DataLayer`, any field of `Transform`, or any option of `open_source`.
         """
-        first, *paired = checks.several(name) or (None,)
-        settings = read_prototxt(path, phase, name=first, stages=stages, level=level)
-        fields = {field.name for field in dataclasses.fields(Transform)}
-        _refuse_unknown(overrides, fields)
-        if "source" in overrides:
-            settings = for_another_source(settings, overrides["source"])
-        settings.update({key: value for key, value in overrides.items() if key not in fields})
-        if changes := {key: value for key, value in overrides.items() if key in fields}:
-            changed = [
-                dataclasses.replace(t, **changes) for t in checks.several(settings["transform"])
-            ]
-            settings["transform"] = changed
-        for required in ("source", "batch_size"):
-            if required not in settings:
-                raise ConfigError(f"{path}: the data layer has no {required}: pass {required}=")
-        scope = settings.pop("batch_scope", None)
-        if batch_scope or "batch_size" not in overrides:
-            settings["batch_size"] = _batch_of_one_rank(path, settings, batch_scope or scope)
-        if not paired and settings.get("on_error", "raise") != "raise" and not settings["labels"]:
-            refuse_if_paired(path, phase, stages, level)
-        others = {
-            each: read_prototxt(path, phase, name=each, stages=stages, level=level)
-            for each in paired
-        }
-        return cls(**with_source_opened(settings, others))
+        refuse_unknown(overrides, [*_argument_names(), *TRANSFORM_FIELDS])
+        choice = LayerChoice(phase, checks.several(name), stages, level)
+        return cls(**layer_arguments(path, choice, batch_scope, overrides))
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -326,10 +296,14 @@ def _rebuilt(
 
 def continue_from(layer: DataLayer, state: Mapping[str, Any]) -> None:
     """Load a state of the same layer. At the start of an epoch, it suits any world size."""
-    layer.load_state_dict(
-        {**state, **({} if state["position"] else {"world_size": layer.state_dict()["world_size"]})}
-    )
+    world_size = (state if state["position"] else layer.state_dict())["world_size"]
+    layer.load_state_dict({**state, "world_size": world_size})
     layer._restored = bool(state["position"])
+
+
+@functools.cache
+def _argument_names() -> set[str]:
+    return {*inspect.signature(DataLayer).parameters, *Options.names()} - {"source_options"}
 
 
 class _Pass:
@@ -357,24 +331,3 @@ class _Epoch(Iterator[Batch]):
             layer._epoch, layer._position, layer._restored = layer._epoch + 1, 0, False
         self._layer = None
         raise StopIteration
-
-
-def _refuse_unknown(given: Mapping[str, Any], further: Iterable[str] = ()) -> None:
-    known = {*inspect.signature(DataLayer).parameters, *Options.names(), *further}
-    for unknown in given.keys() - (known - {"source_options"}):
-        nearest = _IN_PLACE_OF.get(unknown) or checks.nearest(unknown, known)
-        raise ConfigError(f"{unknown} is unknown; the nearest setting is {nearest}")
-
-
-def _batch_of_one_rank(
-    path: str | os.PathLike[str], settings: dict[str, Any], scope: str | None
-) -> int:
-    size = checks.whole_number("batch_size", settings["batch_size"], 1)
-    ranks = find_ranks(settings.get("rank"), settings.get("world_size"))
-    if scope is None and ranks.world_size > 1:
-        raise ConfigError(
-            f"{path}: with {ranks.world_size} ranks, say whether batch_size {size} is for each "
-            'rank, as in BVLC Caffe, or each host, as in NVCaffe: pass batch_scope="rank" or "host"'
-        )
-    per_host = checks.one_of("batch_scope", scope or "rank", ("rank", "host")) == "host"
-    return -(-size // ranks.local_size) if per_host else size

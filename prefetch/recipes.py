@@ -11,7 +11,7 @@ from typing import Any
 
 from prefetch import checks
 from prefetch.errors import ConfigError
-from prefetch.transform.spec import Transform
+from prefetch.transform.spec import TRANSFORM_FIELDS, Transform
 
 __all__ = ["cifar_train", "cifar_val", "imagenet_train", "imagenet_val"]
 
@@ -73,10 +73,7 @@ def imagenet_val(
 def _recipe(
     phase: str, mean: Statistic, std: Statistic, more: dict[str, Any], **geometry: Any
 ) -> Transform:
-    for unknown in more.keys() - (known := {field.name for field in dataclasses.fields(Transform)}):
-        raise ConfigError(
-            f"{unknown} is unknown; the nearest field is {checks.nearest(unknown, known)}"
-        )
+    checks.refuse_unknown(more, TRANSFORM_FIELDS)
     recipe = Transform(
         phase=phase,
         channel_order="RGB",

@@ -230,8 +230,8 @@ class Source(Stream):
 
     def zip(self, label: Any = None, **fields: Any) -> Source:
         """Take the label, and further fields, from other sources or arrays of the same length."""
-        from prefetch.sources.views.combined import Zipped
         from prefetch.sources.views.drawn import below_shuffle
+        from prefetch.sources.views.zipped import Zipped
 
         others = fields if label is None else {"label": label, **fields}
         return below_shuffle([self], lambda inner: Zipped(inner, others))

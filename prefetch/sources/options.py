@@ -50,9 +50,7 @@ class Options:
     def of(cls, given: Mapping[str, Any]) -> Options:
         """Check keyword arguments, and bring each to one form."""
         values = {name: value for name, value in given.items() if value is not None}
-        for unknown in values.keys() - cls.names():
-            nearest = checks.nearest(unknown, cls.names())
-            raise ConfigError(f"{unknown} is unknown; the nearest option is {nearest}")
+        checks.refuse_unknown(values, cls.names())
         for name, value in values.items():
             values[name] = _CHECKS[name](name, value) if name in _CHECKS else value
         return cls(**values)

@@ -17,7 +17,8 @@ from prefetch import limits
 from prefetch.errors import ConfigError, SourceError
 from prefetch.sources.formats.listing import is_hidden
 from prefetch.sources.options import Options
-from prefetch.sources.storage.transport import Transport, is_remote, shown
+from prefetch.sources.storage.locations import is_remote, shown
+from prefetch.sources.storage.transport import Transport
 
 log = logging.getLogger("prefetch")
 

@@ -207,6 +207,9 @@ class Transform(Augmentations):
                 log.warning("%s has no effect: it belongs to NVCaffe's random resize", name)
 
 
+TRANSFORM_FIELDS = frozenset(field.name for field in dataclasses.fields(Transform))
+
+
 def _schedule(value: Any) -> tuple[tuple[int, int], ...]:
     try:
         pairs = dict(

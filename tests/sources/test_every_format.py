@@ -127,7 +127,7 @@ def test_an_option_is_honoured_or_refused(encoded):
         ("folder", {"image": "jpg"}, "image does not apply"),
         ("recordio", {"shape": (3, 3)}, "shape does not apply"),
         ("lmdb", {"split": "train"}, "no splits"),
-        ("tar", {"lable": "cls"}, "nearest option is label"),
+        ("tar", {"lable": "cls"}, "nearest setting is label"),
         ("tar", {"format": "parquet"}, "format must be one of"),
         ("tar", {"counts": 11}, "counts= differs"),
         ("tfrecord", {"label": "image/class/lable"}, "nearest is 'image/class/label'"),

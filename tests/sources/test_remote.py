@@ -16,7 +16,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from prefetch import ConfigError, DataLayer, SourceError, derived, open_source
-from prefetch.sources.storage import transport
+from prefetch.sources.storage import resuming
 from tests.sources.writers import example, ir_record, npy, shard, tfrecord, write
 from tests.support import engine_threads, eventually, run_python
 
@@ -37,7 +37,7 @@ def files():
 
 @pytest.fixture(autouse=True)
 def _quick_and_offline(monkeypatch):
-    monkeypatch.setattr(transport, "RETRY_PAUSES", (0, 0, 0, 0))
+    monkeypatch.setattr(resuming, "RETRY_PAUSES", (0, 0, 0, 0))
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "dummy")
     for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"):
@@ -123,8 +123,8 @@ def epoch(source, **settings):
 RANK = """
 import json, sys, numpy as np
 from prefetch import DataLayer
-from prefetch.sources.storage import transport
-transport.RETRY_PAUSES = (0,) * 4
+from prefetch.sources.storage import resuming
+resuming.RETRY_PAUSES = (0,) * 4
 options = json.loads(sys.argv[2])
 with DataLayer(sys.argv[1], 8, dtype="uint8", shard_window=1, prefetch=2, **options) as layer:
     print([[int(y), int(x.sum())] for data, label in layer for x, y in zip(data, label)])

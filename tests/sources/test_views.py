@@ -184,7 +184,7 @@ def test_a_yaml_spec(tmp_path, monkeypatch):
         ) as layer:
             assert Counter(layer.forward().label.tolist()) == expected
     for first, message in [
-        ("wieght: 1", "nearest key is weight"),
+        ("wieght: 1", "nearest setting is weight"),
         ("allow_pipe: true", "unknown"),
         ("]", "not YAML"),
     ]:

@@ -12,7 +12,6 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from prefetch import derived
 from prefetch.native.jit import Array
 from prefetch.sources.formats.plain import EXAMPLES
 from prefetch.sources.formats.sharded import ShardedSource
@@ -59,11 +58,6 @@ class MindRecordSource(ShardedSource):
         self.label_field = label if isinstance(label, str) and label in self._types else None
         if self.label_field and all(type(example.get(label)) is int for example in examples):
             self._label = self.label_field
-        if self.fingerprint:
-            facts = (self._image, options.stored_order, options.stored_layout)
-            self.fingerprint = (
-                None if callable(self._image) else derived.fingerprint(self.fingerprint, facts)
-            )
 
     def blank_labels(self) -> Array | None:
         """Labels are single integers; `Annotated` gives any other kind."""

@@ -13,8 +13,8 @@ from prefetch import checks, limits
 from prefetch.errors import ConfigError
 from prefetch.sources.base import Source
 from prefetch.sources.options import Options
+from prefetch.sources.storage.locations import is_remote, shown
 from prefetch.sources.storage.manifest import beside
-from prefetch.sources.storage.transport import is_remote, shown
 from prefetch.sources.views.combined import shard_bounds_of
 from prefetch.sources.views.drawn import mix
 
@@ -86,10 +86,7 @@ def open_mix(location: str, spec: Any, open_dataset: Callable[..., Source]) -> S
 def _check_keys(name: str, given: Any, known: tuple[str, ...]) -> None:
     if not isinstance(given, Mapping):
         raise ConfigError(f"{name}: expected keys such as {known[0]}, not a {type(given).__name__}")
-    for key in given.keys() - set(known):
-        raise ConfigError(
-            f"{name}: {key} is unknown; the nearest key is {checks.nearest(str(key), known)}"
-        )
+    checks.refuse_unknown(given, known, f"{name}: ")
 
 
 def _shards(

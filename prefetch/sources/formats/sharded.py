@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from prefetch import derived
 from prefetch.errors import ConfigError, RecordError
 from prefetch.images.table import Images
 from prefetch.native.jit import Array
@@ -16,10 +17,11 @@ from prefetch.sources.base import Source
 from prefetch.sources.options import Options
 from prefetch.sources.records import Records, merged
 from prefetch.sources.storage.files import Fetched
+from prefetch.sources.storage.locations import file_name, is_remote
 from prefetch.sources.storage.manifest import counts_of
 from prefetch.sources.storage.shards import Layout, LocalShards, Rows, Shards
 from prefetch.sources.storage.staged_shards import StagedShards
-from prefetch.sources.storage.transport import Transport, file_name, is_remote
+from prefetch.sources.storage.transport import Transport
 
 
 class ShardedSource(Source):
@@ -32,8 +34,10 @@ class ShardedSource(Source):
         self.is_remote, self.pixel_order = any(map(is_remote, locations)), options.order_or_rgb
         self.shards = _opened(locations, self.layout()._replace(salvage=options.salvage), options)
         self.image_field, self.pixel_layout = options.image, options.stored_layout
-        self.fingerprint = self.shards.fingerprint
         self.settle()
+        facts = (self.image_field, options.shape, options.stored_order, options.stored_layout)
+        is_known = self.shards.fingerprint and not callable(self.image_field)
+        self.fingerprint = derived.fingerprint(self.shards.fingerprint, facts) if is_known else None
 
     @staticmethod
     @abstractmethod

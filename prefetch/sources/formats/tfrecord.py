@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from prefetch import derived, proto
+from prefetch import proto
 from prefetch.images.table import Kind
 from prefetch.native.crc32c import checksum_of, masked_crc
 from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed, start_of
@@ -79,11 +79,6 @@ class TfRecordSource(ShardedSource):
         ]
         self._names = np.frombuffer(b"".join(wanted), np.uint8), np.cumsum([0, *map(len, wanted)])
         self._given = np.array([_ABSENT] * 2 + [*(options.shape or ()), *[_ABSENT] * 3][:3])
-        if self.fingerprint:
-            facts = (self._image, options.shape, options.stored_order, options.stored_layout)
-            self.fingerprint = (
-                None if callable(self._image) else derived.fingerprint(self.fingerprint, facts)
-            )
 
     def blank_labels(self) -> Array | None:
         """Labels are single integers; `Annotated` gives any other kind."""

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from prefetch import derived
 from prefetch.images.table import Images, Kind, Order
 from prefetch.native.jit import Array
 from prefetch.sources.formats import tar
@@ -72,13 +71,6 @@ class WebDatasetSource(ShardedSource):
         else:
             self.label_field = (
                 _label_among(list(self.first_samples(EXAMPLES))) if wanted is None else None
-            )
-        if self.fingerprint:
-            facts = self.options.stored_order, self.options.stored_layout
-            self.fingerprint = (
-                None
-                if callable(self.options.image)
-                else derived.fingerprint(self.fingerprint, facts)
             )
 
     def blank_labels(self) -> Array | None:

@@ -76,6 +76,16 @@ class AbsentError(ValueError):
     """A sample lacks a field."""
 
 
+def as_dict(sample: Any) -> Mapping[str, Any]:
+    """Give a tuple's image and label their names."""
+    parts = sample if isinstance(sample, tuple | list) else [sample]
+    return (
+        sample
+        if isinstance(sample, Mapping)
+        else dict(zip(("image", "label"), parts, strict=False))
+    )
+
+
 def image_of(sample: Any, choice: Choice | None) -> Any:
     """Return a sample's image: the chosen field, a tuple's first item, or the likeliest name."""
     if choice is not None:

@@ -10,7 +10,8 @@ from typing import Any
 
 from prefetch import checks
 from prefetch.errors import ConfigError, SourceError
-from prefetch.sources.storage.transport import Transport, file_name, is_remote, shown
+from prefetch.sources.storage.locations import file_name, is_remote, shown
+from prefetch.sources.storage.transport import Transport
 
 
 def counts_of(locations: Sequence[str], given: Any, transport: Transport) -> list[int]:

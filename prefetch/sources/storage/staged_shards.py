@@ -23,9 +23,10 @@ from prefetch.errors import SourceError
 from prefetch.native.jit import Array
 from prefetch.sources.storage import staging
 from prefetch.sources.storage.files import Paths
+from prefetch.sources.storage.locations import is_remote, shown
 from prefetch.sources.storage.shards import Gap, Layout, Rows, Shards, scanned
 from prefetch.sources.storage.staging import Copy
-from prefetch.sources.storage.transport import Transport, Version, is_remote, shown
+from prefetch.sources.storage.transport import Transport, Version
 
 log = logging.getLogger("prefetch")
 

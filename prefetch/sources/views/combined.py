@@ -1,21 +1,19 @@
-"""Views of several sources: one after another, or side by side."""
+"""Sources one after another."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from prefetch import derived
 from prefetch.errors import ConfigError
-from prefetch.images.table import Kind, Order
+from prefetch.images.table import Order
 from prefetch.native.jit import Array
-from prefetch.order import Sampling
 from prefetch.sources.base import Source
 from prefetch.sources.records import Records, merged
-from prefetch.sources.samples.fields import IMAGE_NAMES, Form
-from prefetch.sources.views.view import InPlace
+from prefetch.sources.samples.fields import IMAGE_NAMES, as_dict, has, pick
 
 _UNSHARDED_RUN = 1000
 
@@ -54,7 +52,9 @@ class Concatenated(Source):
         self.format, self.classes = first.format, first.classes
         self.field_forms, self.sample_shape = dict(first.field_forms), first.sample_shape
         self.image_field = _any_of(source.image_field for source in sources)
-        self.label_field = _any_of(source.label_field for source in sources)
+        self.label_field = (
+            first.label_field if len({s.label_field for s in sources}) == 1 else "label"
+        )
         self.pixel_layout = (
             first.pixel_layout if len({s.pixel_layout for s in sources}) == 1 else None
         )
@@ -99,7 +99,7 @@ class Concatenated(Source):
     def read_sample(self, index: int) -> Any:
         """Return the record as its own source does."""
         source, own = self._find(index)
-        return self._in_our_order(source, source.read_sample(own))
+        return self._in_our_form(source, source.read_sample(own))
 
     def read_metadata(self, indices: Array) -> list[Any]:
         """Return each record's as its own source does."""
@@ -125,7 +125,7 @@ class Concatenated(Source):
     def first_samples(self, count: int) -> Iterator[Any]:
         """Yield the first source's."""
         return (
-            self._in_our_order(self._sources[0], s) for s in self._sources[0].first_samples(count)
+            self._in_our_form(self._sources[0], s) for s in self._sources[0].first_samples(count)
         )
 
     def shard_bounds(self) -> Array:
@@ -152,7 +152,10 @@ class Concatenated(Source):
         """Follows those of all sources."""
         return _joined(source.seek_fingerprint for source in self._sources)
 
-    def _in_our_order(self, source: Source, sample: Any) -> Any:
+    def _in_our_form(self, source: Source, sample: Any) -> Any:
+        """Give a sample the channel order, and the name of its label, that all sources share."""
+        if source.label_field != self.label_field and has(sample, source.label_field or 1):
+            sample = {**as_dict(sample), "label": pick(sample, source.label_field or 1)}
         image = sample.get("image") if isinstance(sample, dict) else None
         is_colour = isinstance(image, np.ndarray) and image.shape[2:] == (3,)
         if is_colour and (source.pixel_order, self.pixel_order) == (Order.BGR, Order.RGB):
@@ -176,7 +179,7 @@ class Concatenated(Source):
 
 
 def _any_of(choices: Iterable[Any]) -> Any:
-    """Return the choice of a field that suits the samples of every source."""
+    """Return the choice of an image that suits the samples of every source."""
     distinct = list(dict.fromkeys(choices))
     if len(distinct) == 1 or not all(isinstance(choice, str | None) for choice in distinct):
         return distinct[0]
@@ -187,140 +190,3 @@ def _any_of(choices: Iterable[Any]) -> Any:
 def _joined(fingerprints: Iterable[str | None]) -> str | None:
     known = list(fingerprints)
     return derived.fingerprint(known) if all(known) else None
-
-
-class Zipped(InPlace):
-    """One source's images, with a label or further fields from others that are read in step."""
-
-    is_drawn = False
-
-    def __init__(self, inner: Source, others: Mapping[str, Any]) -> None:
-        super().__init__(inner)
-        self.fingerprint = inner.fingerprint
-        self._others = {name: _column_source(other) for name, other in others.items()}
-        for name, other in self._others.items():
-            if len(other) != len(inner):
-                raise ConfigError(
-                    f"{inner.name} has {len(inner):,} records, and its {name} has {len(other):,}"
-                )
-        self._forms = {name: _form_of(other, name) for name, other in self._others.items()}
-        self.field_forms = {
-            **inner.field_forms,
-            **{k: v for k, v in self._forms.items() if k != "label"},
-        }
-        if "label" in others:
-            self.classes = None
-        if "label" in others or isinstance(inner.label_field, int):
-            self.label_field = "label"
-
-    def read(self, indices: Array) -> Records:
-        """Read the same records of every source."""
-        images, labels, fields = self.inner.read(indices)
-        columns = {}
-        for name in self._others:
-            columns[name], failures = self._column(name, indices)
-            for row, cause in failures.items():
-                images.fail(row, cause)
-        labels = columns.pop("label", labels)
-        return Records(images, labels, {**fields, **columns})
-
-    def read_sample(self, index: int) -> Any:
-        """Return the inner sample, with the other values added."""
-        return self._extended([self.inner.read_sample(index)], np.array([index]))[0]
-
-    def read_metadata(self, indices: Array) -> list[Any]:
-        """Return the inner metadata, with the other values added."""
-        return self._extended(self.inner.read_metadata(indices), indices)
-
-    def read_labels(self, indices: Array | None = None) -> Array | None:
-        """Return the labels, from whichever source has them."""
-        if "label" not in self._others:
-            return self.inner.read_labels(indices)
-        return self._sound_column("label", np.arange(len(self)) if indices is None else indices)
-
-    def blank_labels(self) -> Array | None:
-        """Return no labels, in their form."""
-        form = self._forms.get("label")
-        return form.column(0) if form else self.inner.blank_labels()
-
-    def first_samples(self, count: int) -> Iterator[Any]:
-        """Yield whole samples."""
-        return Source.first_samples(self, count)
-
-    def identity(self) -> object:
-        """Return the inner source's, and a few of the other values."""
-        some = np.unique(np.arange(8) * len(self) // 8)
-        columns = (self._column(name, some)[0] for name in self._others)
-        return [self.inner.identity(), *(derived.digest(x) for x in columns if x.dtype != object)]
-
-    def as_drawn(self) -> tuple[Source, Sampling]:
-        """Stay above any resampling, as the other sources match its result."""
-        return Source.as_drawn(self)
-
-    def _extended(self, samples: list[Any], indices: Array) -> list[Any]:
-        columns = {name: self._sound_column(name, indices) for name in self._others}
-        added = [{name: each[row] for name, each in columns.items()} for row in range(len(indices))]
-        return [{**_as_dict(sample), **more} for sample, more in zip(samples, added, strict=True)]
-
-    def _sound_column(self, name: str, indices: Array) -> Array:
-        column, failures = self._column(name, indices)
-        for row, cause in failures.items():
-            raise self.record_error(int(indices[row]), cause)
-        return column
-
-    def _column(self, name: str, indices: Array) -> tuple[Array, dict[int, str]]:
-        other, form, failures = self._others[name], self._forms[name], {}
-        if isinstance(other, np.ndarray):
-            return other[indices].astype(form.dtype, copy=False), {}
-        column, images = form.column(len(indices)), other.read(indices).images
-        for row in range(len(indices)):
-            try:
-                if row in images.failures:
-                    raise ValueError(f"its {name} in {other.name}: {images.failures[row]}")
-                if form.dtype == object:
-                    column[row] = images.file(row).tobytes()
-                else:
-                    column[row] = form.fitted(images.pixels(row).squeeze(), name)
-            except ValueError as error:
-                failures[row] = str(error)
-        return column, failures
-
-
-def _as_dict(sample: Any) -> Mapping[str, Any]:
-    parts = sample if isinstance(sample, tuple | list) else [sample]
-    return (
-        sample
-        if isinstance(sample, Mapping)
-        else dict(zip(("image", "label"), parts, strict=False))
-    )
-
-
-def _column_source(other: Any) -> Source | Array:
-    if isinstance(other, Source | str) or hasattr(other, "__fspath__"):
-        return opened_all([other])[0]
-    try:
-        values = np.asarray(other)
-    except ValueError:  # of uneven lengths
-        return np.fromiter(other, object, len(other))
-    if not values.ndim:
-        raise ConfigError(f"zip takes a value for each record, not {other!r:.60}")
-    return values if values.dtype.kind in "buif" else values.astype(object)
-
-
-def _form_of(other: Source | Array, name: str) -> Form:
-    if isinstance(other, np.ndarray):
-        form = Form.of_column(other)
-    else:
-        images = other.read(np.zeros(1, np.int64)).images
-        if images.failures:
-            raise other.record_error(0, images.failures[0])
-        is_file = images.rows["kind"][0] >= Kind.ENCODED
-        first = np.array(None) if is_file else images.pixels(0).squeeze()
-        form = Form(first.dtype, first.shape)
-    if name == "label" and form.dtype == object:
-        raise ConfigError("labels must be numbers of one shape: give these another name in zip()")
-    return (
-        form._replace(dtype=np.dtype(np.int64))
-        if name == "label" and form.dtype.kind != "f"
-        else form
-    )
