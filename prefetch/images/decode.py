@@ -8,6 +8,7 @@ from prefetch.images import other_formats
 from prefetch.images.jpeg.decode import JpegDecoder
 from prefetch.images.jpeg.index import SeekIndex
 from prefetch.images.orientation import turn_upright
+from prefetch.images.png import PngDecoder
 from prefetch.images.probe import probe
 from prefetch.images.table import WINDOW, Images, Kind, Order
 from prefetch.native.jit import Array, brief_kernel
@@ -17,7 +18,7 @@ class Decoder:
     """One thread's decoder. The pixels of one call last until the next."""
 
     def __init__(self, index: SeekIndex | None = None) -> None:
-        self._jpeg = JpegDecoder(index)
+        self._jpeg, self._png = JpegDecoder(index), PngDecoder()
 
     def decode(self, images: Images, windows: Array, records: Array) -> None:
         """Replace each probed file by upright pixels that cover its window, or fail it."""
@@ -26,6 +27,7 @@ class Decoder:
         if jpegs:
             self._jpeg.decode(images, windows, records)
         if others:
+            self._png.decode(images, windows)
             for row in np.flatnonzero(images.rows["kind"] == Kind.ENCODED).tolist():
                 _decode_whole(images, row, int(windows["channels"][row]))
         if probed is not None:

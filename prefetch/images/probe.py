@@ -7,12 +7,11 @@ import numpy as np
 from prefetch import limits
 from prefetch.images import other_formats
 from prefetch.images.jpeg import header
+from prefetch.images.png import PIXELS, big_endian32, is_png
 from prefetch.images.table import Images, Kind, Order
-from prefetch.native import simd
-from prefetch.native.jit import Array, Row, brief_kernel, helper, inlined, kernel, signed, view
+from prefetch.native.jit import Array, Row, brief_kernel, helper, kernel, signed, view
 
-_PNG_SIGNATURE, _PNG_HEADER = 0x89504E47, 0x49484452
-_PNG_PIXELS, _PNG_TRANSPARENCY, _PNG_EXIF = 0x49444154, 0x74524E53, 0x65584966
+_PNG_TRANSPARENCY, _PNG_EXIF = 0x74524E53, 0x65584966
 
 
 def probe(images: Images, apply_exif: bool) -> None:
@@ -73,26 +72,17 @@ def _probe_common(
     return count
 
 
-@inlined
-def _big_endian32(data: Array, at: int) -> int:
-    return int(signed(simd.swap_bytes(np.uint64(simd.read(data, at, np.uint32))) >> np.uint64(32)))
-
-
 @helper
 def _probe_png(data: Array, apply_exif: bool, image: Row) -> None:
-    if (
-        len(data) < 33
-        or _big_endian32(data, 0) != _PNG_SIGNATURE
-        or _big_endian32(data, 12) != _PNG_HEADER
-    ):
+    if not is_png(data):
         return
     has_colour, has_alpha, at = data[25] & 2 != 0, data[25] & 4 != 0, 8
-    while at + 8 <= len(data) and _big_endian32(data, at + 4) != _PNG_PIXELS:
-        chunk = _big_endian32(data, at + 4)
+    while at + 8 <= len(data) and big_endian32(data, at + 4) != PIXELS:
+        chunk = big_endian32(data, at + 4)
         if chunk == _PNG_EXIF and apply_exif:
             return
         has_alpha |= has_colour and chunk == _PNG_TRANSPARENCY
-        at += 12 + _big_endian32(data, at)
+        at += 12 + big_endian32(data, at)
     image.channels = 4 if has_alpha else 3 if has_colour else 1
-    image.width = min(_big_endian32(data, 16), 2**31 - 1)
-    image.height = min(_big_endian32(data, 20), 2**31 - 1)
+    image.width = min(big_endian32(data, 16), 2**31 - 1)
+    image.height = min(big_endian32(data, 20), 2**31 - 1)

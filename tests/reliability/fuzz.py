@@ -27,10 +27,12 @@ from prefetch import PrefetchError, derived, open_source
 from prefetch.config import read_prototxt
 from prefetch.images.decode import Decoder, whole_windows
 from prefetch.images.jpeg.index import SeekIndex
+from prefetch.images.png import PngDecoder
 from prefetch.images.probe import probe
 from prefetch.images.table import Images, Kind, Order
 from prefetch.sources.formats.datum import parse_datums
 from tests.images.test_jpeg import random_jpeg
+from tests.images.test_png import random_png
 from tests.sources import writers
 from tests.sources.writers import example, masked, write
 from tests.support import ROOT, encoded_datum, field, photo, raw_datum, save_image, write_lmdb
@@ -150,12 +152,16 @@ def jpeg(rng, _folder):
 
 
 @target
-def png_header(rng, _folder):
+def png(rng, _folder):
+    decoder = PngDecoder()
     while True:
-        images = Images.blank(1)
-        images.put_file(0, mutated(rng, PNG))
-        probe(images, apply_exif=False)
-        yield check_rows(images)
+        data = random_png(rng, lambda rows: mutated(rng, rows) if rng.random() < 0.5 else rows)
+        for copy in (data, *(mutated(rng, data, range(45)) for _ in range(3))):
+            images = Images.blank(1)
+            images.put_file(0, copy)
+            probe(images, apply_exif=False)
+            decoder.decode(images, whole_windows(images, 3))
+            yield check_rows(images) and images.rows["kind"][0] == Kind.BYTES
 
 
 @target

@@ -188,7 +188,10 @@ def _index(files: Sequence[str], layout: Layout, total: int) -> Array:
             file = files[numbers[0]]
             return scanned(file, file, layout, Path(file), bar.update)
 
-        tables = list(background.in_parallel(len(files), 1, machine.usable_cores(), lambda: scan))
+        if len(files) == 1:
+            tables = [scan(range(1))]
+        else:
+            tables = [*background.in_parallel(len(files), 1, machine.usable_cores(), lambda: scan)]
     bounds = np.cumsum([0, *map(len, tables)])
     return np.concatenate([bounds, *(table.ravel() for table in tables)])
 
