@@ -76,8 +76,8 @@ def _described(activity: _Activity) -> str:
     numbers = records[:_RECORDS_NAMED].tolist()
     names: list[Any] = numbers
     with contextlib.suppress(Exception):  # a key may lie on the very disk that has stalled
-        keys = background.start(lambda: [*map(activity.key_of, numbers)], bool).result(_KEY_SECONDS)
+        keys = background.start(lambda: [*map(activity.key_of, numbers)]).result(_KEY_SECONDS)
         names = [f"{number} (key {key!r})" for number, key in zip(numbers, keys, strict=True)]
-    more = f" and {len(records) - len(numbers)} more" * (len(records) > len(numbers))
+    more = f" and {len(records) - len(numbers)} more" if len(records) > len(numbers) else ""
     more += f", at {detail()}" if callable(detail) else ""
     return f"{activity.stage} record {', '.join(map(str, names))}{more}"

@@ -11,8 +11,6 @@ from concurrent import futures
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
 from prefetch.errors import PrefetchError
 
 Result = TypeVar("Result")
@@ -26,6 +24,11 @@ class CancelledError(PrefetchError):
     """Nobody wants the result of some work any more."""
 
 
+def never() -> bool:
+    """Stand for a condition that does not come true."""
+    return False
+
+
 def stop_when(condition: Callable[[], bool]) -> None:
     """Say when the calling thread's long waits and loops should give up."""
     _this_thread.should_stop = condition
@@ -33,7 +36,7 @@ def stop_when(condition: Callable[[], bool]) -> None:
 
 def check_stop() -> None:
     """Raise if nobody wants the calling thread's work any more."""
-    if getattr(_this_thread, "should_stop", bool)():
+    if getattr(_this_thread, "should_stop", never)():
         raise CancelledError("the layer is closed, or has moved on")
 
 
@@ -51,7 +54,9 @@ def wait_for(*pending: futures.Future[Any]) -> None:
         futures.wait(pending, _POLL_SECONDS)
 
 
-def start(work: Callable[[], Result], unwanted: Callable[[], bool]) -> futures.Future[Result]:
+def start(
+    work: Callable[[], Result], unwanted: Callable[[], bool] = never
+) -> futures.Future[Result]:
     """Do something on a thread of its own. Unlike an executor's, it never delays the exit."""
     future: futures.Future[Result] = futures.Future()
 
@@ -121,23 +126,3 @@ class ProcessLock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLock, ()
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # or even a hidden bar would leave a thread behind
-
-
-def progress_bar(
-    total: int | None, show: bool = True, unit: str = " images", title: str | None = None
-) -> tqdm[Any]:
-    """Return a bar that appears only on a terminal, and only if the work takes a moment."""
-    hidden, scaled = None if show else True, unit == "B"
-    return _Bar(
-        desc=title,
-        total=total,
-        unit=unit,
-        unit_scale=scaled,
-        disable=hidden,
-        leave=False,
-        delay=0.5,
-    )

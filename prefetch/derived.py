@@ -57,7 +57,7 @@ class _Slack:
     size, until = 0, 0.0
 
 
-def make_room(size: int, keep: Path, claim: Callable[[], object] = bool) -> bool:
+def make_room(size: int, keep: Path, claim: Callable[[], object] = lambda: None) -> bool:
     """Unlink the least recently used files, and say if `size` more bytes then fit.
 
     Files that are locked stay, and so does `keep`. `claim` is called if they do fit, before any

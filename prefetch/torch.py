@@ -214,11 +214,8 @@ class Loader(Iterable[TensorBatch]):
         tensors.fields = {
             k: _tensor(v) if isinstance(v, np.ndarray) else v for k, v in batch.fields.items()
         }
-        tensors._details, batch.data, batch.label = (
-            batch,
-            None,
-            None,
-        )  # only the tensors hold the blob
+        tensors._details = batch
+        batch.data = batch.label = None  # only the tensors hold the blob
         return tensors
 
     def _image(self, array: Any) -> Any:

@@ -8,6 +8,7 @@ from prefetch import open_source
 from prefetch.cli.main import main
 from prefetch.config import read_prototxt
 from prefetch.transform.mean import read_mean
+from tests.sources.writers import shard, write
 from tests.support import ROOT, encoded_datum, run_python, save_image, write_lmdb
 
 
@@ -108,3 +109,13 @@ def test_tune_prints_lines_that_a_prototxt_accepts(command, jpeg_database, tmp_p
     assert "Limited by" in table
     (tmp_path / "net.prototxt").write_text(f'type: "Data" data_param {{ {lines} }}')
     assert {"threads", "parser_threads", "prefetch"} <= set(read_prototxt("net.prototxt"))
+
+
+def test_commands_open_a_source_as_its_layer_would(command, tmp_path, jpegs):
+    write(tmp_path / "cut.tar", shard(jpegs, range(24))[:-30_000])
+    flags = "--on-error", "skip", "--recipe", "imagenet_train", "--seconds", 0.1
+    assert "images/s" in command("run", "cut.tar", *flags)
+    write(tmp_path / "a.jpg", jpegs[0])
+    write(tmp_path / "names.txt", b"a.jpg\n")
+    layer = b'type: "ImageData" top: "data" image_data_param { source: "names.txt" }'
+    assert "records:     1" in command("check", write(tmp_path / "a.prototxt", layer))

@@ -12,8 +12,8 @@ from typing import Any
 
 from prefetch import DataLayer, Source, Transform, checks, open_source, recipes, tools
 from prefetch.config import read_prototxt
+from prefetch.config.spec import source_of
 from prefetch.errors import ConfigError
-from prefetch.sources.options import Options
 from prefetch.tools.demo import draw_shapes
 from prefetch.tools.mean import refuse_to_replace
 
@@ -216,12 +216,8 @@ def _settings(options: Namespace) -> dict[str, Any]:
 def _source(options: Namespace, settings: dict[str, Any], **more: Any) -> Source:
     if settings and "source" not in settings:
         raise ConfigError(f"{options.source}: the data layer has no source")
-    own = {name: value for name, value in settings.items() if name in Options.names()}
-    own |= {
-        "usual_split": settings.get("phase", options.phase or "TRAIN"),
-        **_source_options(options),
-    }
-    return open_source(settings.get("source", options.source), **own, **more)
+    usual = {"source": options.source, "phase": options.phase}
+    return source_of(usual | settings | _source_options(options) | more)
 
 
 def _source_options(options: Namespace) -> dict[str, Any]:
@@ -244,12 +240,9 @@ def _open_layer(options: Namespace, **counts: int) -> DataLayer:
         raise ConfigError(
             f"--source, --name, --stage and --level need a prototxt, not {options.config}"
         )
-    source = open_source(
-        options.config, usual_split=_layer_choice(options)["phase"], **_source_options(options)
-    )
-    return DataLayer(
-        source, **{"batch_size": min(64, len(source) or 1), "phase": options.phase, **given}
-    )
+    given["phase"] = _layer_choice(options)["phase"]
+    source = source_of({"source": options.config, **given, **_source_options(options)})
+    return DataLayer(source, **{"batch_size": min(64, len(source) or 1), **given})
 
 
 def _print_throughput(layer: DataLayer, stats: dict[str, Any]) -> None:

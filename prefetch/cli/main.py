@@ -59,7 +59,9 @@ def _flag(parser: Any, name: str, help_text: str, **details: object) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "prefetch", description="A Caffe-style prefetching data engine."
+        "prefetch",
+        description="A Caffe-style prefetching data engine.",
+        epilog="example: prefetch run photos/train --recipe imagenet_train",
     )
     parser.add_argument("--version", action="version", version=f"prefetch {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -94,7 +96,8 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     convert = add(
-        commands.convert, "--resize_height 256 --resize_width 256 images/ train.txt train_lmdb"
+        commands.convert,
+        "--encoded train/ train_lmdb; or, with a list: --shuffle images/ train.txt train_lmdb",
     )
     convert.add_argument(
         "root", help="the folder that names are relative to; without a list, any dataset"
@@ -144,7 +147,7 @@ def _add_layer_choice(parser: argparse.ArgumentParser) -> None:
     _flag(
         parser,
         "phase",
-        "default: the recipe's, else TRAIN",
+        "default: TRAIN, or that of any recipe",
         type=str.upper,
         choices=["TRAIN", "TEST"],
     )

@@ -7,8 +7,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from prefetch.config.spec import source_of
 from prefetch.errors import ConfigError
-from prefetch.sources import Source, open_source
+from prefetch.sources import Source
 from prefetch.sources.formats.arrays import ArraySource
 from prefetch.sources.options import Options
 from prefetch.transform.spec import Transform
@@ -90,11 +91,10 @@ def with_source_opened(settings: Settings, paired: dict[str, Settings]) -> Setti
     share = max(1, share) if rest["phase"] == "TRAIN" else 1
     if shape is None and share == 1 and not paired:
         return rest
-    options = {name: rest.pop(name) for name in Options.names() & rest.keys()}
     if shape and not isinstance(rest["source"], Source | str | os.PathLike | list):
-        options.setdefault("stored_layout", "CHW")
-    usual = {"usual_split": rest["phase"], "salvage": rest.get("on_error", "raise") != "raise"}
-    source = open_source(rest["source"], **(usual | options))
+        rest.setdefault("stored_layout", "CHW")
+    source = source_of(rest)
+    rest = {name: value for name, value in rest.items() if name not in Options.names()}
     if shape and isinstance(source, ArraySource):
         _check_memory_data(source, shape)
         if rest["transform"] != Transform():
@@ -113,8 +113,7 @@ def _paired_source(name: str, settings: Settings) -> Source:
             f"the layer {name!r} has a transform, or no source, so it cannot be read as a column "
             "of another: open it by itself, with the same seed and shuffle"
         )
-    options = {key: settings[key] for key in Options.names() & settings.keys()}
-    return open_source(settings["source"], usual_split=settings["phase"], **options)
+    return source_of(settings)
 
 
 def _check_memory_data(source: Source, shape: tuple[int, ...]) -> None:

@@ -12,7 +12,7 @@ from prefetch.config.layer_types import for_another_source, with_source_opened
 from prefetch.config.prototxt import read_prototxt, refuse_if_paired
 from prefetch.config.ranks import find_ranks
 from prefetch.errors import ConfigError
-from prefetch.transform.spec import TRANSFORM_FIELDS
+from prefetch.transform.spec import TRANSFORM_FIELDS, Transform
 
 
 class LayerChoice(NamedTuple):
@@ -42,7 +42,7 @@ def layer_arguments(
         settings = for_another_source(settings, overrides["source"])
     settings |= {key: value for key, value in overrides.items() if key not in TRANSFORM_FIELDS}
     if changes := {key: value for key, value in overrides.items() if key in TRANSFORM_FIELDS}:
-        transforms = checks.several(settings["transform"])
+        transforms = checks.several(settings["transform"]) or [Transform()]
         settings["transform"] = [dataclasses.replace(each, **changes) for each in transforms]
     for required in ("source", "batch_size"):
         if required not in settings:

@@ -93,9 +93,7 @@ def refuse_if_paired(
     path: str | os.PathLike[str], phase: str, stages: str | Sequence[str], level: int
 ) -> None:
     """Raise if a net has several data layers with one top each, such as images and their labels."""
-    _, layers = data_layers(Path(path).expanduser(), phase.upper(), checks.several(stages), level)[
-        :2
-    ]
+    layers = data_layers(Path(path).expanduser(), phase.upper(), checks.several(stages), level)[1]
     lone = [layer.word("name") for layer in layers if len(layer.all("top")) == 1]
     if len(lone) > 1:
         raise ConfigError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,11 @@ import numpy as np
 
 from prefetch import checks
 from prefetch.config.ranks import Ranks, find_ranks
-from prefetch.errors import ConfigError, DeviceError, RecordError, SourceError
+from prefetch.errors import ConfigError, DeviceError, RecordError
 from prefetch.order import Sampling
 from prefetch.sources import Source, open_source
+from prefetch.sources.options import Options
+from prefetch.sources.reading import refuse_empty
 from prefetch.sources.views.drawn import REMOTE_WINDOW
 from prefetch.transform.backend import DTYPES, LAYOUTS, OutputFormat
 from prefetch.transform.cuda.device import gpu_count
@@ -75,8 +77,7 @@ class LayerSpec:
 
         ranks = find_ranks(given["rank"], given["world_size"])
         repeats = checks.whole_number("repeats", given["repeats"], 1)
-        usual = {"usual_split": phase, "salvage": given["on_error"] != "raise"}
-        source = _opened(given["source"], usual | given["source_options"], switch("labels"))
+        source = source_of({**given, **given["source_options"], "phase": phase})
         drawn_from, sampling = source.as_drawn()
         shuffle = switch("shuffle", train or sampling.shuffle)
         if repeats > 1 and not shuffle:
@@ -85,6 +86,8 @@ class LayerSpec:
             )
         if sampling.shuffle and not shuffle:
             raise ConfigError("shuffle is off, but the source was given its own shuffle()")
+        if not callable(given["on_error"]):
+            checks.one_of("on_error", given["on_error"], ("raise", "skip"))
         last_batch = given["last_batch"] or ("drop" if train and shuffle else "partial")
         on_error, gpu = given["on_error"], _gpu_number(given["device"], transform, ranks)
         device_cache = max(_device_budget(given["device_cache"], gpu, each) for each in transforms)
@@ -107,9 +110,7 @@ class LayerSpec:
             ranks=ranks,
             shard=switch("shard", train or given["rank"] is not None),
             last_batch=checks.one_of("last_batch", last_batch, ("drop", "partial", "pad")),
-            on_error=on_error
-            if callable(on_error)
-            else checks.one_of("on_error", on_error, ("raise", "skip")),
+            on_error=on_error,
             skip_limit=_skip_limit(given["skip_limit"], on_error),
             source=source,
             drawn_from=drawn_from,
@@ -134,8 +135,7 @@ class LayerSpec:
     def _check_sizes(self) -> None:
         records, name = len(self.source), self.source.name
         ranks = self.share[1]
-        if not records:
-            raise SourceError(f"{name}: it holds no records")
+        refuse_empty(self.source)
         if ranks > records:
             raise ConfigError(f"{name} has {records} records, too few for {ranks} ranks")
         if self.last_batch == "drop" and ranks * self.batch_size > records:
@@ -143,6 +143,19 @@ class LayerSpec:
                 f"{name} has {records} records, too few to fill a batch_size of {self.batch_size} "
                 f'on {ranks} rank(s): lower it, or pass last_batch="partial"'
             )
+
+
+def source_of(arguments: Mapping[str, Any]) -> Source:
+    """Open the source as a layer with these arguments does."""
+    source, labels = arguments["source"], arguments.get("labels", True)
+    options = {
+        "usual_split": arguments.get("phase") or "TRAIN",
+        "salvage": arguments.get("on_error", "raise") != "raise",
+        **{name: arguments[name] for name in Options.names() & arguments.keys()},
+    }
+    if not (labels or isinstance(source, Source)):
+        options["label"] = False
+    return open_source(source, **options)
 
 
 def _transforms(given: Any) -> tuple[Transform, ...]:
@@ -156,11 +169,6 @@ def _transforms(given: Any) -> tuple[Transform, ...]:
                 f"transform must be a Transform, not {type(transform).__name__}{hint}"
             )
     return transforms
-
-
-def _opened(source: Any, options: dict[str, Any], labels: bool) -> Source:
-    unlabelled = {} if labels or isinstance(source, Source) else {"label": False}
-    return open_source(source, **(options | unlabelled))
 
 
 def _skip_limit(limit: Any, on_error: Any) -> float | None:

@@ -61,7 +61,7 @@ class Pipeline:
 
     def _precacher(self) -> Callable[[range], None]:
         self._shared.backend.bind_thread()
-        return Transformer(self._shared).precache
+        return activity.watched(self._spec.source.name)(Transformer(self._shared).precache)
 
     def _resize(self) -> None:
         counts = self._tuner.counts
@@ -79,18 +79,14 @@ class Pipeline:
         if self._jobs and self._jobs[0].taken == self._jobs[0].span.steps:
             self._jobs.popleft()
         oldest = self._jobs[0] if self._jobs else None
-        if oldest and (oldest.next_step, oldest.pad, oldest.size) != (
-            wanted,
-            pad,
-            self._size_of(wanted),
-        ):
+        size = self._size_of(wanted)
+        if oldest and (oldest.next_step, oldest.pad, oldest.size) != (wanted, pad, size):
             self._flush()
         jobs, depth = self._jobs, self._tuner.counts.prefetch
         while len(jobs) < depth:
             steps = self._assembler.steps_per_job
-            self._shared.backend.pool.most_idle = ((depth + 1) * steps + 1) * len(
-                self._shared.views
-            )
+            batches = (depth + 1) * steps + 1
+            self._shared.backend.pool.most_idle = batches * len(self._shared.views)
             span = wanted  # one step only, so that the first batch comes soon
             if jobs:
                 span = self._schedule.span(jobs[-1].span.end, endless, steps)
@@ -128,11 +124,8 @@ class Pipeline:
 
     def stats(self) -> dict[str, Any]:
         """Return the totals so far, and the thread counts."""
-        totals, counts, caches = (
-            self._shared.meters.totals(),
-            self._tuner.counts,
-            self._shared.caches,
-        )
+        totals = self._shared.meters.totals()
+        counts, caches = self._tuner.counts, self._shared.caches
         totals["wait_seconds"] = self.workers.consumer_waited()
         return {
             **totals,

@@ -8,21 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prefetch import activity
-from prefetch.background import CancelledError
 from prefetch.engine.job import Samples
 from prefetch.errors import ConfigError, RecordError, SourceError
-from prefetch.images.probe import probe
 from prefetch.images.table import Images, Kind
-from prefetch.native.jit import Array, brief_kernel
-from prefetch.order import Order
-from prefetch.sources import Records, Source
-from prefetch.sources.records import merged
+from prefetch.native.jit import Array
+from prefetch.order import RecordOrder
+from prefetch.sources import Source
+from prefetch.sources.reading import read_records
 from prefetch.transform.backend import Shape
-from prefetch.transform.views import View, ViewPlanner
+from prefetch.transform.views import OutputView, ViewPlanner
 
 RECORDS_TRIED_AT_START = 32
-_NOT_ONE_RECORDS_FAULT = (SourceError, ConfigError, CancelledError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class DataReader:
     """Turns positions into planned samples. It keeps no state, so any thread may call it."""
 
     source: Source
-    order: Order
+    order: RecordOrder
     planner_at: Callable[[int | None], ViewPlanner]  # for each output size
     apply_exif: bool
     classes: int = 0  # how many there are, if labels become soft
@@ -86,61 +82,12 @@ class DataReader:
         return error
 
 
-def read_records(source: Source, records: Array, apply_exif: bool = False) -> Records:
-    """Read and probe records. If the source raises, find out which of them it raises for."""
-    activity.begin("reading", records, source.key)
-    try:
-        result = _checked_read(source, records)
-    except _NOT_ONE_RECORDS_FAULT:
-        raise
-    except Exception:
-        result = _read_one_by_one(source, records)
-    probe(result.images, apply_exif)
-    return result
-
-
-def _checked_read(source: Source, records: Array) -> Records:
-    """Kernels trust a table's length, and sources may be anybody's."""
-    images, labels, fields = Records(*source.read(records))
-    if labels is not None:
-        labels = np.asarray(labels)
-        if labels.dtype.kind not in "iubf":
-            raise SourceError(f"{source.name}: labels must be numbers, not {labels.dtype}")
-        labels = labels.astype(labels.dtype if labels.dtype.kind == "f" else np.int64)
-    fields = {name: np.array(values) for name, values in fields.items()}
-    columns = (images.rows, *([] if labels is None else [labels]), *fields.values())
-    if any(column.shape[:1] != records.shape for column in columns):
-        raise SourceError(f"{source.name}: read() must return a row and a label for each record")
-    if _count_broken(images.rows) > len(images.failures):
-        for row in np.flatnonzero(images.rows["kind"] == Kind.BROKEN).tolist():
-            images.failures.setdefault(row, "the source gave nothing for it")
-    return Records(images, labels, fields)
-
-
-@brief_kernel
-def _count_broken(images: Array) -> int:
-    count = 0
-    for image in images:
-        count += image.kind == Kind.BROKEN
-    return count
-
-
-def _read_one_by_one(source: Source, records: Array) -> Records:
-    def read(row: Array) -> Records:
-        try:
-            return _checked_read(source, records[row])
-        except _NOT_ONE_RECORDS_FAULT:
-            raise
-        except Exception as error:
-            images, named = Images.blank(1), f"{type(error).__name__}: {error}"
-            images.fail(0, error.cause if isinstance(error, RecordError) else named)
-            return Records(images, None)
-
-    return merged(len(records), ((row, read(row)) for row in np.arange(len(records))[:, None]))
-
-
 def settle_shapes(
-    samples: Samples, rows: range, views: Sequence[View], usual: list[Shape], insist: bool = False
+    samples: Samples,
+    rows: range,
+    views: Sequence[OutputView],
+    usual: list[Shape],
+    insist: bool = False,
 ) -> list[Shape]:
     """Return each view's commonest shape among some rows, and fail the rows that have another.
 

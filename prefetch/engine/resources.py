@@ -12,7 +12,7 @@ from prefetch.engine.reader import DataReader
 from prefetch.engine.stats import Meters
 from prefetch.images.jpeg.index import SeekIndex
 from prefetch.native.jit import Array
-from prefetch.order import Order
+from prefetch.order import RecordOrder
 from prefetch.sources.views.combined import shard_bounds_of
 from prefetch.transform.augment.finish import Finisher
 from prefetch.transform.backend import Backend, OutputFormat
@@ -20,7 +20,7 @@ from prefetch.transform.cache import PixelCache
 from prefetch.transform.cpu.backend import CpuBackend
 from prefetch.transform.cuda.backend import CudaBackend
 from prefetch.transform.pool import Slot
-from prefetch.transform.views import View, ViewPlanner, views_of
+from prefetch.transform.views import OutputView, ViewPlanner, views_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Resources:
     index: SeekIndex | None
     caches: list[PixelCache]  # the device's, then the host's
     output: OutputFormat
-    views: list[View]
+    views: list[OutputView]
     substitutes: bool  # whether another record stands in for a bad one
     meters: Meters
     finishers: list[Finisher] = field(default_factory=list)  # of each view
@@ -52,7 +52,9 @@ def gather_resources(spec: LayerSpec, allocate: Callable[[int], Slot] | None) ->
     source, train = spec.drawn_from, spec.phase == "TRAIN"
     views = views_of(spec.transforms, spec.seed, bytes_only=spec.output.dtype == "uint8")
     bounds = shard_bounds_of(source) if spec.shard_window else None
-    order = Order(spec.sampling, spec.seed, spec.shuffle, spec.shard_window, bounds, spec.share[1])
+    order = RecordOrder(
+        spec.sampling, spec.seed, spec.shuffle, spec.shard_window, bounds, spec.share[1]
+    )
     planner_at = functools.lru_cache(8)(functools.partial(ViewPlanner, views, train))
     reader = DataReader(source, order, planner_at, spec.transforms[0].apply_exif)
     index_name = source.seek_fingerprint if spec.seek_index else None
@@ -75,7 +77,7 @@ def gather_resources(spec: LayerSpec, allocate: Callable[[int], Slot] | None) ->
     )
 
 
-def _caches(spec: LayerSpec, views: list[View], backend: Backend) -> list[PixelCache]:
+def _caches(spec: LayerSpec, views: list[OutputView], backend: Backend) -> list[PixelCache]:
     source, first, caches = spec.drawn_from, views[0].transform, []
     varies = first.random_resized_crop or first.resizes_at_random or first.size_schedule
     rules = len(source), not varies and len(views) == 1, spec.phase == "TRAIN"

@@ -36,9 +36,7 @@ class Schedule:
     rank: int
     world_size: int
     last_batch: str
-    in_turn: bool = (
-        False  # whether ranks take a step's positions one at a time, rather than in runs
-    )
+    in_turn: bool = False  # whether ranks take a step's positions singly, rather than in runs
 
     @property
     def step_size(self) -> int:

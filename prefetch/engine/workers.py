@@ -175,7 +175,7 @@ class Workers:
                 work()
             except BaseException as error:  # handed to the consumer
                 job.error = job.error or error
-            background.stop_when(bool)  # or these would keep the job
+            background.stop_when(background.never)  # or these would keep the job
             activity.end()
             gil.report_work(clock, gil.read_clock(self.consumer_waited()))
         with self._lock:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from prefetch.images.table import Kind
-from prefetch.native.jit import Array, Row, brief_kernel, inlined
+from prefetch.native.jit import Array, Row, brief_kernel, inlined, signed
 
 
 @inlined
@@ -22,17 +22,15 @@ def flips(orientation: int) -> tuple[bool, bool]:
 def stored_window(image: Row, window: Row) -> tuple[int, int, int, int]:
     """Return the top, left, height and width of a window in the file's own, shrunk picture."""
     upside_down, mirrored = flips(image.orientation)
-    top = (
-        -(-image.height // window.shrink) - window.top - window.height
-        if upside_down
-        else window.top
-    )
-    left = (
-        -(-image.width // window.shrink) - window.left - window.width if mirrored else window.left
-    )
+    top, left = signed(window.top), signed(window.left)
+    height, width = signed(window.height), signed(window.width)
+    if upside_down:
+        top = -(-image.height // window.shrink) - top - height
+    if mirrored:
+        left = -(-image.width // window.shrink) - left - width
     if swaps_sides(image.orientation):
-        return left, top, window.width + 0, window.height + 0
-    return top, left, window.height + 0, window.width + 0
+        return left, top, width, height
+    return top, left, height, width
 
 
 @brief_kernel

@@ -19,7 +19,7 @@ from prefetch.native.scratch import Scratch, aligned
 SIGNATURE, HEADER, PIXELS = 0x89504E47, 0x49484452, 0x49444154
 _END, _PALETTE, _ANIMATION = 0x49454E44, 0x504C5445, 0x6163544C
 _ANCILLARY = 0x20000000
-_GREY, _COLOUR, _COLOUR_AND_ALPHA = 0, 2, 6
+_SAMPLES = (1, 0, 3, 0, 0, 0, 4, 0)  # by colour type: grey, colour, and colour with alpha
 _SUB, _UP, _AVERAGE, _PAETH = range(1, 5)
 _MOST_EXPANSION = 1032  # of any deflate stream
 _INFLATED_AT_ONCE = 1 << 19  # bytes, which then are still in the cache
@@ -100,15 +100,7 @@ def _describe(data: Array, image: Row, window: Row, job: Row) -> bool:
     if not is_png(data) or big_endian32(data, 8) != 13 or data[24] != 8:
         return False
     colours, height = data[25], big_endian32(data, 20)
-    job.samples = (
-        1
-        if colours == _GREY
-        else 3
-        if colours == _COLOUR
-        else 4
-        if colours == _COLOUR_AND_ALPHA
-        else 0
-    )
+    job.samples = _SAMPLES[min(colours, 7)]
     job.stored_width = job.width = big_endian32(data, 16)
     job.height = height
     if image.orientation <= 1:

@@ -7,6 +7,7 @@ import numpy as np
 from prefetch import limits
 from prefetch.images import other_formats
 from prefetch.images.jpeg import header
+from prefetch.images.orientation import swaps_sides
 from prefetch.images.png import PIXELS, big_endian32, is_png
 from prefetch.images.table import Images, Kind, Order
 from prefetch.native.jit import Array, Row, brief_kernel, helper, kernel, signed, view
@@ -62,7 +63,7 @@ def _probe_common(
             image.kind, image.channels = Kind.JPEG.value, 1 if frame.components == 1 else 3
             image.orientation = frame.orientation if apply_exif else 0
             image.height, image.width = frame.height, frame.width
-            if image.orientation >= 5:
+            if swaps_sides(image.orientation):
                 image.height, image.width = frame.width, frame.height
         else:
             _probe_png(data, apply_exif, image)

@@ -63,7 +63,7 @@ class Images:
     rows: Array
     owners: list[object] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
-    exceptions: dict[int, Exception] = field(default_factory=dict)  # of a user's code, by row
+    exceptions: dict[int, BaseException] = field(default_factory=dict)  # of a user's code, by row
 
     @classmethod
     def blank(cls, count: int, *owners: object) -> Images:
@@ -84,12 +84,11 @@ class Images:
 
     def part(self, rows: slice) -> Images:
         """Return a view of some rows, for one thread to work on."""
-        failures = {
-            row - rows.start: cause
-            for row, cause in self.failures.items()
-            if rows.start <= row < rows.stop
-        }
-        return Images(self.rows[rows], [self.owners], failures)
+        part = Images(self.rows[rows], [self.owners])
+        for row, cause in self.failures.items():
+            if rows.start <= row < rows.stop:
+                part.fail(row - rows.start, cause, self.exceptions.get(row))
+        return part
 
     def copy(self) -> Images:
         """Return a table of its own over the same images."""
@@ -100,7 +99,7 @@ class Images:
         """Return a copy of the rows, whose failures count as this table's."""
         return Images(self.copy().rows, [self.owners], self.failures, self.exceptions)
 
-    def fail(self, row: int, cause: str, exception: Exception | None = None) -> None:
+    def fail(self, row: int, cause: str, exception: BaseException | None = None) -> None:
         """Take a row out of all further work."""
         self.rows["kind"][row] = Kind.BROKEN
         self.failures[row] = cause

@@ -40,7 +40,7 @@ def derived_seed(seed: int, number: int, step: int = 0xDA942042E4DD58B5) -> int:
 
 
 @inlined
-def mix(key: Key, value: Any) -> Key:
+def scramble(key: Key, value: Any) -> Key:
     """Fold a value into a key, with SplitMix64's increment and finaliser."""
     bits = np.uint64(key) + (np.uint64(value) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -51,19 +51,19 @@ def mix(key: Key, value: Any) -> Key:
 @inlined
 def epoch_key(seed: int, epoch: int, operation: Operation) -> Key:
     """Return the key of one operation in one epoch."""
-    return mix(mix(mix(np.uint64(0), seed), epoch), operation.value)
+    return scramble(scramble(scramble(np.uint64(0), seed), epoch), operation.value)
 
 
 @inlined
 def sample_key(seed: int, epoch: int, position: int, operation: Operation) -> Key:
     """Return the key of one operation on the sample at one position of an epoch."""
-    return mix(epoch_key(seed, epoch, operation), position)
+    return scramble(epoch_key(seed, epoch, operation), position)
 
 
 @inlined
 def uniform(key: Key, draw: int, low: float, high: float) -> float:
     """Return the key's draw number `draw`, uniform on [low, high)."""
-    return low + (high - low) * (float(mix(key, draw) >> np.uint64(11)) * 2.0**-53)
+    return low + (high - low) * (float(scramble(key, draw) >> np.uint64(11)) * 2.0**-53)
 
 
 @inlined

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from prefetch.native.draws import Key, Operation, epoch_key, integer, mix, sample_key, uniform
+from prefetch.native.draws import Key, Operation, epoch_key, integer, sample_key, scramble, uniform
 from prefetch.native.jit import Array, brief_kernel, helper, signed
 
 _ROUNDS = 8
@@ -28,7 +28,7 @@ def encipher(key: Key, value: int, length: int) -> int:
     while True:
         high, low = value >> half_bits, value & mask
         for round_ in range(_ROUNDS):
-            high, low = low, (high + signed(mix(key, low * _ROUNDS + round_))) & mask
+            high, low = low, (high + signed(scramble(key, low * _ROUNDS + round_))) & mask
         value = high << half_bits | low
         if value < length:
             return value

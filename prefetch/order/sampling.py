@@ -49,6 +49,11 @@ class Sampling:
         """Return the sampling that takes every record once."""
         return cls((Part(0, length, length),))
 
+    def takes_each_once(self, records: int) -> bool:
+        """Say whether an epoch is one pass over so many records."""
+        (part, *others) = self.parts
+        return not (others or part.start or part.replace) and part.size == part.quota == records
+
     @property
     def length(self) -> int:
         """The number of positions in an epoch."""
@@ -61,7 +66,7 @@ class Sampling:
         return derived.fingerprint(parts, self.repeats, self.seed)[:16]
 
 
-class Order:
+class RecordOrder:
     """From epochs and positions to record numbers.
 
     With a `window` the order is shard-wise, and a position belongs to rank `position % lanes`.

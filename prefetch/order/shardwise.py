@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prefetch.native.draws import Operation, epoch_key, integer, mix
+from prefetch.native.draws import Operation, epoch_key, integer, scramble
 from prefetch.native.jit import Array, brief_kernel
 from prefetch.order.permutation import count_up_to, encipher, permutation
 
@@ -70,10 +70,10 @@ def _pick(
             shard -= (shard - first) % window
             start = max(low[i], bounds[shard])
             size = min(high[i], bounds[min(shard + window, len(firsts))]) - start
-            key = mix(epoch_key(seed, cycle, Operation.WINDOW), start)
+            key = scramble(epoch_key(seed, cycle, Operation.WINDOW), start)
             if draw < 0:
                 place = start + encipher(key, place - start, size)
             else:
-                place = start + integer(mix(key, place), draw, 0, size - 1)
+                place = start + integer(scramble(key, place), draw, 0, size - 1)
         shard = count_up_to(bounds, place) - 1
         records[i] = firsts[shard] + place - bounds[shard]

@@ -12,11 +12,11 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from prefetch import background
 from prefetch.errors import ConfigError, RecordError
 from prefetch.images.table import Kind, Order
 from prefetch.native.jit import Array
 from prefetch.order import Sampling
+from prefetch.progress import progress_bar
 from prefetch.sources.records import NO_LABEL, Records
 from prefetch.sources.samples.fields import Choice, Form
 from prefetch.sources.samples.handlers import Handler, reraise_exception
@@ -102,7 +102,7 @@ class Source(Stream):
         if (blank := self.blank_labels()) is None:
             return None
         parts = [blank]
-        with background.progress_bar(len(numbers), title="Reading labels") as bar:
+        with progress_bar(len(numbers), title="Reading labels") as bar:
             for start in range(0, len(numbers), _LABELS_AT_ONCE):
                 images, labels, _ = self.read(numbers[start:][:_LABELS_AT_ONCE])
                 parts.append(np.array(labels, np.promote_types(blank.dtype, np.int8)))
@@ -202,9 +202,9 @@ class Source(Stream):
 
     def shuffle(self, size: int | None = None, seed: int = 0) -> Source:
         """Shuffle all records anew in each pass. That takes no buffer, of `size` or any other."""
-        from prefetch.sources.views.drawn import redrawn
+        from prefetch.sources.views.drawn import shuffled
 
-        return self if size is not None and size < 1 else redrawn(self, shuffle=True, seed=seed)
+        return self if size is not None and size < 1 else shuffled(self, seed)
 
     def with_epoch(self, length: int) -> Source:
         """End each epoch after this many records. The next goes on from there."""

@@ -75,7 +75,7 @@ def _from_object(given: Any, options: Options) -> Source:
         if type(options.label) is int:  # that position is now called "label"
             options = dataclasses.replace(options, label=None)
     else:
-        lost = ", which has lost random access to batched or the like" * isinstance(given, Stream)
+        lost = ", which batched or the like made sequential" if isinstance(given, Stream) else ""
         raise ConfigError(
             "source must be a path, a Source, arrays, or an object with __len__ and __getitem__, "
             f"not {type(given).__name__}{lost}"
@@ -97,7 +97,7 @@ def _is_columns(given: Any) -> bool:
 def _from_paths(patterns: list[str], options: Options) -> Source:
     if not patterns:
         raise ConfigError("the list of files is empty")
-    name = shown(patterns[0]) + ", ..." * (len(patterns) > 1)
+    name = shown(patterns[0]) + (", ..." if patterns[1:] else "")
     transport = Transport(options.storage_options, options.allow_pipe)
     places = [place for pattern in patterns for place in paths.expanded(pattern, transport)]
     first = file_name(places[0])

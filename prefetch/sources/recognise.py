@@ -63,8 +63,14 @@ def dataset_in(
     folders = [path for path, is_folder in visible if is_folder]
     files = [path for path, is_folder in visible if not is_folder and paths.is_data(path)]
     if kind != "folder" and (splits := _splits_among(folders, bool(options.split))):
-        chosen = Path(paths.with_split(str(folder), splits, options)[0])
-        return dataset_in(chosen, kind, dataclasses.replace(options, split=None), transport)
+        chosen, *others = paths.with_split(str(folder), splits, options)
+        if others:
+            names = ", ".join(file_name(path) for path in (chosen, *others)[:4])
+            raise SourceError(
+                f"{folder} has that split in several folders ({names}): list those to read, "
+                "with classes= if they hold different ones"
+            )
+        return dataset_in(Path(chosen), kind, dataclasses.replace(options, split=None), transport)
     found = _candidates(files, folders, kind, transport)
     if len(found) > 1:
         held = (f"{each} ({file_name(members[0])})" for each, members in found.items())

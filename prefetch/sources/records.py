@@ -28,7 +28,8 @@ def merged(count: int, parts: Iterable[tuple[Array, Records]]) -> Records:
     for rows, part in parts:
         images.rows[rows] = part.images.rows
         images.owners.append(part.images.owners)
-        images.failures.update({int(rows[row]): why for row, why in part.images.failures.items()})
+        for row, cause in part.images.failures.items():
+            images.fail(int(rows[row]), cause, part.images.exceptions.get(row))
         for name, values in ((None, part.labels), *part.fields.items()):
             if values is not None:
                 if name not in columns:

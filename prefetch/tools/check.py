@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch.background import in_parallel, progress_bar
-from prefetch.engine.reader import read_records
-from prefetch.errors import RecordError, SourceError
+from prefetch.background import in_parallel
+from prefetch.errors import RecordError
 from prefetch.images.decode import Decoder, whole_windows
 from prefetch.images.table import Kind
 from prefetch.native.jit import Array
+from prefetch.progress import progress_bar
 from prefetch.sources import Source, open_source
+from prefetch.sources.reading import read_records, refuse_empty
 from prefetch.tools.common import thread_count
 from prefetch.tools.info import KINDS, tally_labels
 from prefetch.transform.spec import Transform
@@ -41,8 +42,7 @@ def check(
 ) -> CheckReport:  # fmt: skip
     """Decode all of every record. With a `transform`, one that it does not fit is bad too."""
     dataset = open_source(source, salvage=True).as_drawn()[0]
-    if not len(dataset):
-        raise SourceError(f"{dataset.name}: it holds no records")
+    refuse_empty(dataset)
     first = read_records(dataset, np.arange(min(8, len(dataset)))).images.rows
     pixels = max(1024, int((first["height"].astype(np.int64) * first["width"]).max()))
     chunk = min(_MOST_AT_ONCE, max(1, _PIXELS_AT_ONCE // pixels))

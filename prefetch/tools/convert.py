@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prefetch import checks, proto
-from prefetch.background import in_parallel, progress_bar
-from prefetch.engine.reader import read_records
+from prefetch.background import in_parallel
 from prefetch.errors import ConfigError, SourceError
 from prefetch.images.decode import Decoder
 from prefetch.images.table import Images, Kind, Order
 from prefetch.native.jit import Array
 from prefetch.order import permutation
+from prefetch.progress import progress_bar
 from prefetch.sources import Source, open_source
+from prefetch.sources.reading import read_records, refuse_empty
 from prefetch.sources.samples.decoding import IMAGE_SUFFIXES
 from prefetch.tools.common import PathLike, scratch_beside, thread_count
 from prefetch.transform.spec import MAX_SIDE
@@ -93,9 +94,8 @@ def convert(
     if list_file:
         root, source_options = list_file, {"format": "list", "root": root, **source_options}
     source = open_source(root, **source_options)
-    count, labels = len(source), source.blank_labels() if len(source) else None
-    if not count:
-        raise SourceError(f"{source.name}: it holds no records")
+    refuse_empty(source)
+    count, labels = len(source), source.blank_labels()
     if labels is not None and (labels.shape[1:] not in ((), (1,))):
         raise ConfigError(
             f"{source.name}: a Datum's label is one whole number, and these are {labels.dtype} of "
@@ -199,9 +199,8 @@ def _as_caffe_has_them(planes: Array, order: Order, settings: _Settings) -> Arra
         )
     planes = planes[::-1] if order == Order.RGB else planes
     if settings.gray:
-        return cv2.cvtColor(np.ascontiguousarray(planes.transpose(1, 2, 0)), cv2.COLOR_BGR2GRAY)[
-            None
-        ]
+        pixels = np.ascontiguousarray(planes.transpose(1, 2, 0))
+        return cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)[None]
     return planes
 
 

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch.background import in_parallel, progress_bar
-from prefetch.engine.reader import read_records
+from prefetch.background import in_parallel
 from prefetch.errors import RecordError, SourceError
 from prefetch.images.decode import whole_windows
 from prefetch.images.jpeg.decode import CAUSES, JpegDecoder
 from prefetch.images.jpeg.index import SeekIndex
+from prefetch.progress import progress_bar
 from prefetch.sources import open_source
+from prefetch.sources.reading import read_records
 from prefetch.tools.common import thread_count
 
 _CHUNK = 16

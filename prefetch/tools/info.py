@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.engine.reader import read_records
-from prefetch.errors import SourceError
 from prefetch.images.table import Kind
 from prefetch.native.jit import Array
 from prefetch.order import permutation
 from prefetch.sources import open_source
+from prefetch.sources.reading import read_records, refuse_empty
 
 KINDS = {
     Kind.BROKEN: "unreadable",
@@ -26,8 +25,7 @@ KINDS = {
 def describe(source: Any, sample: int = 1000) -> dict[str, Any]:
     """Return the format and size, and the kinds, shapes and labels of `sample` records' headers."""
     source = open_source(source).as_drawn()[0]
-    if not len(source):
-        raise SourceError(f"{source.name}: it holds no records")
+    refuse_empty(source)
     bounds = source.shard_bounds()
     near = int(bounds[bounds > 0][0]) if source.is_remote and bounds is not None else len(source)
     records = np.sort(permutation(near, seed=0, count=sample))

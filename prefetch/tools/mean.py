@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.background import progress_bar
-from prefetch.engine.reader import read_records
 from prefetch.errors import ConfigError, RecordError, SourceError
 from prefetch.images.table import Kind
 from prefetch.layer import DataLayer
 from prefetch.native.jit import Array, kernel
+from prefetch.progress import progress_bar
 from prefetch.sources import open_source
+from prefetch.sources.reading import read_records, refuse_empty
 from prefetch.tools.common import PathLike, scratch_beside
 from prefetch.transform.mean import read_mean, serialise_mean
 from prefetch.transform.spec import Transform
@@ -29,8 +29,7 @@ def compute_mean(
     Records of different sizes need a `transform` that gives them one. Sums are in float64.
     """
     source = open_source(source)
-    if not len(source):
-        raise SourceError(f"{source.name}: it holds no records")
+    refuse_empty(source)
     first = read_records(source, np.zeros(1, np.int64)).images.rows[0]
     values = max(1, int(first["channels"]) * int(first["height"]) * int(first["width"]))
     in_bytes = first["kind"] != Kind.FLOATS and not (transform and transform.normalises)

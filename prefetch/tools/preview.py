@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from prefetch import checks
-from prefetch.engine.reader import read_records
 from prefetch.errors import ConfigError, SourceError
 from prefetch.images.table import Order
 from prefetch.layer import DataLayer
 from prefetch.native.jit import Array
+from prefetch.sources.reading import read_records
 from prefetch.tools.common import PathLike
 from prefetch.transform.mean import Normalisation
 

@@ -16,21 +16,23 @@ from prefetch import machine
 from prefetch.errors import ConfigError
 from prefetch.images.decode import Decoder
 from prefetch.images.table import WINDOW, Images, Kind, set_planes
+from prefetch.native.draws import scramble
 from prefetch.native.jit import Array, Row, address_of, atomic_add, inlined, kernel, signed
 from prefetch.native.scratch import aligned
-from prefetch.native.shared_memory import private_memory, shared_memory
 from prefetch.transform.backend import Backend, OutputFormat
 from prefetch.transform.cpu.backend import CpuExecutor
 from prefetch.transform.filters import Filter, axes_of
 from prefetch.transform.mean import Normalisation
 from prefetch.transform.plan import plan_window
 from prefetch.transform.pool import Slot
+from prefetch.transform.shared_memory import private_memory, shared_memory
 from prefetch.transform.spec import Transform
 
 log = logging.getLogger("prefetch")
 
-# The memory starts with int64s: these counters, then a slot for each record. A slot counts the
-# threads that have claimed it in its low bits, and gets the pixels' offset in the rest.
+# The memory starts with int64s: these counters, then two for each record. The first counts the
+# threads that have claimed it in its low bits, and gets the pixels' offset in the rest. The second
+# is their form, which a new output size or a replaced file may make the wrong one.
 _RESERVED, _USED, _KEPT, _SLOTS = range(4)
 _CLAIM_BITS = 20
 
@@ -64,7 +66,9 @@ class PixelCache:
         cls, arena: Slot, records: int, fixed_resize: bool, train: bool
     ) -> PixelCache:
         """Return a cache of one rank, in memory of its GPU."""
-        return cls(np.zeros(_SLOTS + records, np.int64), arena, fixed_resize, train, on_device=True)
+        return cls(
+            np.zeros(_SLOTS + 2 * records, np.int64), arena, fixed_resize, train, on_device=True
+        )
 
     @classmethod
     def in_host_memory(
@@ -75,7 +79,7 @@ class PixelCache:
         if budget is None:
             promised = sum(cache.capacity - cache.used for cache in cls._on_host)
             budget = max(0, machine.available_memory() - promised) // 2
-        table = -(-8 * (_SLOTS + records) // 64) * 64
+        table = -(-8 * (_SLOTS + 2 * records) // 64) * 64
         memory = None
         if shared_name and local_ranks > 1:
             try:
@@ -158,6 +162,12 @@ def _narrow_to_fixed_steps(image: Row, plan: Row, fixed_resize: bool, fixed_crop
 
 
 @inlined
+def _form(kept: Row) -> int:
+    key = scramble(scramble(np.uint64(kept.shrink), kept.height), kept.width)
+    return signed(scramble(scramble(scramble(key, kept.channels), kept.top), kept.left))
+
+
+@inlined
 def _use_kept(image: Row, plan: Row, kept: Row, rules: Rules) -> None:
     set_planes(image, kept.target, kept.height, kept.width, kept.width)
     image.channels, image.top, image.left = kept.channels, kept.top, kept.left
@@ -184,18 +194,19 @@ def _look_up(
     count = 0
     for i in range(len(images)):
         kept_plans[i] = plans[i]
-        image, kept, slot = images[i], kept_plans[i], _SLOTS + records[i]
+        image, kept, slot = images[i], kept_plans[i], _SLOTS + 2 * records[i]
         if not _gains(image, kept, rules):
             continue
         _narrow_to_fixed_steps(image, kept, rules.fixed_resize, rules.fixed_crop)
         state, size = table[slot], aligned(signed(kept.channels) * kept.height * kept.width)
-        if state >> _CLAIM_BITS:
+        if state >> _CLAIM_BITS and table[slot + 1] == _form(kept):
             kept.target = rules.address + 64 * ((state >> _CLAIM_BITS) - 1)
             _use_kept(image, plans[i], kept, rules)
         elif state == 0 and table[_RESERVED] <= rules.size and atomic_add(table, slot, 1) == 0:
             offset = atomic_add(table, _RESERVED, size)
             if offset + size <= rules.size:
                 fresh[i], kept.target = image, rules.address + offset
+                table[slot + 1] = _form(kept)
                 plan_window(kept, windows[i])
                 count += 1
     return count
@@ -210,7 +221,7 @@ def _publish(
         if fresh[i].kind != Kind.BROKEN:
             kept = kept_plans[i]
             place = (kept.target - rules.address) // 64 + 1
-            atomic_add(table, _SLOTS + records[i], place << _CLAIM_BITS)
+            atomic_add(table, _SLOTS + 2 * records[i], place << _CLAIM_BITS)
             atomic_add(table, _USED, signed(kept.channels) * kept.height * kept.width)
             atomic_add(table, _KEPT, 1)
             _use_kept(images[i], plans[i], kept, rules)

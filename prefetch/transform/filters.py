@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prefetch.native.jit import Array, Row, helper, inlined
+from prefetch.native.jit import Array, Row, helper, inlined, signed
+from prefetch.native.scratch import aligned
 
 UNIT_WEIGHT = 1 << 14
 
@@ -40,7 +41,8 @@ class Axis(NamedTuple):
 def _axis(plan: Row, start: int, size: int, resized: int, offset: int, length: int) -> Axis:
     first = min(max(offset, 0), resized - 1)
     kept = max(0, min(offset + length, resized) - max(offset, 0))
-    return Axis(start + 0, size + 0, resized + 0, first, kept, plan.shrink + 0, plan.filter + 0)
+    shrink, kind = signed(plan.shrink), signed(plan.filter)
+    return Axis(signed(start), signed(size), signed(resized), first, kept, shrink, kind)
 
 
 @helper
@@ -138,3 +140,9 @@ def rows_go_first(down: Axis, across: Axis) -> bool:
     fewer_rows = down.box_size - down.resized
     mostly_vertical = fewer_rows > max(0, 2 * (across.box_size - across.resized))
     return down.filter == Filter.BICUBIC and not mostly_vertical
+
+
+@inlined
+def taps_room(axis: Axis) -> int:
+    """Return the bytes that `weigh_taps` fills: two int32s and some int16s for each output."""
+    return aligned(axis.kept * (8 + 2 * tap_count(axis)))

@@ -57,21 +57,9 @@ _RULES = np.dtype(
         *((name, "i8", 2) for name in ("crop", "resize", "short_side", "mean_size")),
         *((name, "f8", 2) for name in ("crop_area", "crop_ratio", "long_ratio")),
         *((name, "f8", 2) for name in ("stretch_y", "stretch_x", "flip_odds")),
-        *(
-            (name, "?")
-            for name in (
-                "random_crop",
-                "random_box",
-                "random_size",
-                "needs_bytes",
-                "needs_colour",
-                "keeps_bytes",
-            )
-        ),
-        *(
-            (name, "?")
-            for name in ("allow_upscale", "decoder_scaling", "bytes_only", "halves_to_even")
-        ),
+        *((name, "?") for name in ("random_crop", "random_box", "random_size", "halves_to_even")),
+        *((name, "?") for name in ("needs_bytes", "keeps_bytes", "bytes_only", "colours_grey")),
+        *((name, "?") for name in ("needs_colour", "allow_upscale", "decoder_scaling")),
     ],
     align=True,
 )
@@ -158,6 +146,7 @@ def _rules_of(t: Transform, norm: Normalisation) -> dict[str, object]:
         **{name: getattr(t, name) for name in ("crop_area", "crop_ratio", "allow_upscale")},
         "order": Order[t.channel_order or "UNKNOWN"],
         "decoded_channels": 1 if t.force_gray else 3 if colour else 0,
+        "colours_grey": t.force_color or norm.channels == 3,
         "normalised_channels": norm.channels,
         "mean_size": 0 if norm.mean_image is None else norm.mean_image.shape[1:],
         "most_pixels": limits.PIXELS.value,
@@ -202,6 +191,9 @@ def _draw_plans(
 @inlined
 def _plan_channels(image: Row, plan: Row, rules: Row) -> _Misfit:
     decoded = image.kind >= Kind.ENCODED
+    is_grey_picture = not decoded and image.channels == 1 and image.order != Order.UNKNOWN
+    if is_grey_picture and rules.colours_grey:  # as if it had come from a file
+        image.channels, image.channel_stride = 3, 0
     plan.channels = rules.decoded_channels if decoded and rules.decoded_channels else image.channels
     if rules.normalised_channels not in (0, signed(plan.channels)):
         return _Misfit.CHANNELS
@@ -284,7 +276,5 @@ def plan_window(plan: Row, window: Row) -> None:
     """Tell the decoder which pixels a plan reads."""
     window.channels, window.shrink = plan.channels, plan.shrink
     down, across = axes_of(plan)
-    (window.top, window.height), (window.left, window.width) = (
-        needed_range(down),
-        needed_range(across),
-    )
+    window.top, window.height = needed_range(down)
+    window.left, window.width = needed_range(across)

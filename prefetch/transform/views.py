@@ -27,7 +27,7 @@ _DECIDE_SHRINKING = (
 )  # fmt: skip
 
 
-class View(NamedTuple):
+class OutputView(NamedTuple):
     """One of the outputs that are made from each record."""
 
     transform: Transform
@@ -36,14 +36,14 @@ class View(NamedTuple):
     bytes_only: bool
 
 
-def views_of(transforms: Sequence[Transform], seed: int, bytes_only: bool) -> list[View]:
+def views_of(transforms: Sequence[Transform], seed: int, bytes_only: bool) -> list[OutputView]:
     """Return as many views of each transform as it asks for."""
-    views: list[View] = []
+    views: list[OutputView] = []
     for transform in transforms:
         norm, own = Normalisation.of(transform), transform.random_seed
         for _ in range(transform.views):
             views.append(
-                View(
+                OutputView(
                     transform, norm, derived_seed(seed if own < 0 else own, len(views)), bytes_only
                 )
             )
@@ -78,7 +78,7 @@ def _decoding_alike(transforms: list[Transform], has_colour_mean: bool) -> list[
 class ViewPlanner:
     """Draws the plans of all views, at their own size or with the first one's changed to `size`."""
 
-    def __init__(self, views: Sequence[View], train: bool, size: int | None) -> None:
+    def __init__(self, views: Sequence[OutputView], train: bool, size: int | None) -> None:
         transforms = [view.transform for view in views]
         if size is not None:
             transforms = [each.scaled(size, transforms[0].side) for each in transforms]

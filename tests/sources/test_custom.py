@@ -1,11 +1,13 @@
+import io
 import pickle
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from prefetch import DataLayer, RecordError, SourceError
+from prefetch import DataLayer, RecordError, SourceError, concat, recipes
 from prefetch.sources import Records
-from tests.support import Memory
+from tests.support import Memory, stream
 
 
 def altered(pixels, alter):
@@ -56,3 +58,29 @@ def test_a_batch_can_be_pickled(database):
     copy = pickle.loads(pickle.dumps(batch))
     assert copy.keys == batch.keys
     assert np.array_equal(copy.data, batch.data)
+
+
+def test_a_field_of_text_is_a_list(pixels):
+    source = altered(pixels, lambda read, n: read(n)._replace(fields={"name": n.astype(str)}))
+    with DataLayer(source, len(pixels), shuffle=False) as layer:
+        assert layer.forward().name == [str(n) for n in range(len(pixels))]
+
+
+def test_the_exception_of_a_dataset_is_the_cause_of_its_error(pixels):
+    class Dataset(list):
+        def __getitem__(self, index):
+            return self.missing if index == 13 else super().__getitem__(index)
+
+    for source in (Dataset(pixels), concat(Dataset(pixels), list(pixels))):
+        with DataLayer(source, 20, shuffle=False) as layer, pytest.raises(RecordError) as caught:
+            layer.forward()
+        assert isinstance(caught.value.__cause__, AttributeError)
+
+
+def test_grey_pillow_images_become_colour_as_their_files_do(jpegs):
+    pictures = [Image.open(io.BytesIO(data)) for data in jpegs]
+    found, expected = (
+        stream(x, 24, recipes.imagenet_val(32))[0] for x in (pictures, Memory(jpegs))
+    )
+    assert pictures[-1].mode == "L"
+    assert np.array_equal(found, expected)

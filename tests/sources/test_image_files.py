@@ -116,3 +116,10 @@ def test_a_missing_file_is_a_bad_record_and_a_missing_folder_is_not(tmp_path):
 
 def test_a_real_folder(shared):
     assert open_source(shared / "formats/imagefolder").read_labels().tolist() == [0] * 3 + [1] * 4
+
+
+def test_a_split_in_several_folders_is_not_cut_to_its_first(tmp_path, jpegs):
+    for folder in ("train.X1/a", "train.X2/b", "val.X/a"):
+        write(tmp_path / folder / "1.jpg", jpegs[0])
+    with pytest.raises(SourceError, match=r"several folders \(train.X1, train.X2\)"):
+        DataLayer(tmp_path, 1)

@@ -333,3 +333,10 @@ def test_pipes_run_only_when_allowed_and_a_failing_one_is_an_error(files, tmp_pa
     assert sorted(epoch(command, allow_pipe=True)) == list(range(2 * EACH))
     with pytest.raises(SourceError, match="status 3: oh no"):
         epoch(f"{command}; echo oh no >&2; exit 3", allow_pipe=True)
+
+
+def test_a_silent_pipe_is_given_up(monkeypatch):
+    monkeypatch.setattr("prefetch.sources.storage.transport.SILENT_SECONDS", 0.05)
+    monkeypatch.setattr("prefetch.sources.storage.resuming.RETRY_PAUSES", (0,))
+    with pytest.raises(SourceError, match="gave nothing"):
+        open_source("pipe:sleep 100", allow_pipe=True)

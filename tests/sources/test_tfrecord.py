@@ -123,3 +123,11 @@ def test_real_files(shared):
     assert len(list(open_source(folder / "text.tfrecord"))) == 3
     with pytest.raises(SourceError, match="not an image of a known format"):
         everything(folder / "slim_keys_dummy.tfrecord")
+
+
+def test_bare_pixels_must_have_the_stated_channels(tmp_path):
+    floats = example({"image": np.zeros((4, 4, 3), np.float32).tobytes(), "label": 1})
+    source = open_source(write(tmp_path / "a", tfrecord([floats])), shape=(4, 4, 3))
+    assert (
+        "192 values do not make an image of 4x4x3" in source.read(np.arange(1)).images.failures[0]
+    )

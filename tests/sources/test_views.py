@@ -70,7 +70,7 @@ def test_views_are_lazy_and_feed_a_layer(tar_path):
     assert not calls
     assert epochs(view, shuffle=False) == [[2, 6, 10, 14, 18]]
     assert len(calls) == 11
-    with pytest.raises(ConfigError, match="lost random access"):
+    with pytest.raises(ConfigError, match="made sequential"):
         DataLayer(view.batched(2), 1)
 
 
@@ -279,3 +279,34 @@ def test_views_go_below_a_shuffle_and_warn_if_they_fix_a_draw(caplog):
     assert not caplog.messages
     concat(source.with_epoch(3), source)
     assert "fixes the first epoch's draw" in caplog.text
+
+
+def test_a_shuffled_partner_cannot_be_zipped():
+    with pytest.raises(ConfigError, match="zip first"):
+        numbered(0, 9).shuffle().zip(numbered(0, 9).shuffle())
+
+
+def test_a_mix_follows_the_seeds_of_its_shuffles():
+    orders = [labels(mix([numbered(0, 9).shuffle(seed=n), numbered(9, 20)])) for n in (1, 1, 2)]
+    assert orders[0] == orders[1] != orders[2]
+
+
+def test_a_select_on_tuples_blames_only_the_sample_that_was_dropped():
+    samples = [{"image": np.zeros((1, 1)), **({} if n == 4 else {"cls": n})} for n in range(6)]
+    pairs = open_source(samples).to_tuple("image", "cls", handler=handlers.warn_and_continue)
+    assert [label for _, label in pairs.select(lambda pair: pair[1] > 0)] == [1, 2, 3, 5]
+
+
+def test_rsample_mcached_and_with_length():
+    assert len(numbered(0, 100).rsample(0.3)) == 30
+    assert 200 < len(list(Stream.of(range(1000)).rsample(0.3))) < 400
+    calls = []
+    kept = Stream.of(range(5)).map(lambda n: calls.append(n) or n + 1).mcached()
+    assert list(kept) == list(kept) == [1, 2, 3, 4, 5]
+    assert len(calls) == len(kept.with_length(5)) == 5
+
+
+@pytest.mark.parametrize(("handler", "left"), [("ignore_and_stop", 2), ("warn_and_continue", 4)])
+def test_a_handler_decides_whether_a_pass_goes_on(handler, left):
+    source = numbered(0, 5).map(lambda s: 1 // (s["label"] - 2), getattr(handlers, handler))
+    assert len(list(source)) == left

@@ -82,3 +82,16 @@ def test_ranks_on_one_machine_share_one_cache(jpeg_database):
         result = run_python(code, jpeg_database)
     expected = stream(jpeg_database, 16, TRANSFORMS["train"])[0][8:]
     assert result.stdout.strip() == expected.tobytes().hex(), result.stderr
+
+
+def test_pixels_that_the_decoder_shrank_are_not_used_at_a_larger_size():
+    noise = np.random.default_rng(0).integers(0, 256, (1500, 1500, 3), np.uint8)
+    source, transform = (
+        Memory([save_image(noise)]),
+        recipes.imagenet_train(size_schedule={0: 16, 2: 96}),
+    )
+    results = []
+    for cache in (False, True):
+        with DataLayer(source, 1, transform, cache=cache, threads=1, parser_threads=1) as layer:
+            results.append([batch.data.tobytes() for _ in range(4) for batch in layer])
+    assert results[0] == results[1]

@@ -13,12 +13,11 @@ import os
 import threading
 import weakref
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numba import types
 
 from prefetch import derived, limits
+from prefetch.native import libc
 from prefetch.native.checksum import checksum
 from prefetch.native.jit import Array, Row, helper, inlined, kernel, start_of, view
 
@@ -33,12 +32,6 @@ _ROOM_STEP = 16 << 20
 
 # For each image of a slice: what its slot held, and the entry to add, if any.
 ADDITION = np.dtype([(name, "i8") for name in ("record", "slot", "address", "size")])
-
-_int, _long = types.int32, types.int64
-_pread: Any = types.ExternalFunction("pread", _long(_int, _long, _long, _long))
-_pwrite: Any = types.ExternalFunction("pwrite", _long(_int, _long, _long, _long))
-_write: Any = types.ExternalFunction("write", _long(_int, _long, _long))
-_lseek: Any = types.ExternalFunction("lseek", _long(_int, _long, _int))
 
 
 class SeekIndex:
@@ -109,7 +102,7 @@ def entry_room(jpeg_size: int) -> int:
 
 
 @inlined
-def checksum_of(entry: Array) -> int:
+def entry_checksum(entry: Array) -> int:
     """Return what an entry's first field should be."""
     return checksum(view(start_of(entry) + 8, 8 * len(entry) - 8, np.uint8))
 
@@ -118,14 +111,14 @@ def checksum_of(entry: Array) -> int:
 def look_up(descriptor: int, addition: Row, jpeg_checksum: int, entry: Array) -> bool:
     """Read a record's entry, which has a known length. Return whether it is there and valid."""
     addition.slot = 0
-    if descriptor < 0 or _pread(descriptor, start_of(entry), 8, 8 * addition.record) != 8:
+    if descriptor < 0 or libc.pread(descriptor, start_of(entry), 8, 8 * addition.record) != 8:
         return False
     addition.slot, size = entry[0], 8 * len(entry)
     if addition.slot & (1 << _SIZE_BITS) - 1 != size:
         return False
-    if _pread(descriptor, start_of(entry), size, addition.slot >> _SIZE_BITS) != size:
+    if libc.pread(descriptor, start_of(entry), size, addition.slot >> _SIZE_BITS) != size:
         return False
-    return bool(entry[JPEG_CHECKSUM] == jpeg_checksum and entry[CHECKSUM] == checksum_of(entry))
+    return bool(entry[JPEG_CHECKSUM] == jpeg_checksum and entry[CHECKSUM] == entry_checksum(entry))
 
 
 @kernel
@@ -134,13 +127,15 @@ def _append_entries(descriptor: int, appender: int, additions: Array, slot: Arra
         if addition.size == 0:
             continue
         if (
-            _pread(descriptor, start_of(slot), 8, 8 * addition.record) == 8
+            libc.pread(descriptor, start_of(slot), 8, 8 * addition.record) == 8
             and slot[0] != addition.slot
         ):
             continue
-        if _write(appender, addition.address, addition.size) != addition.size:
+        if libc.write(appender, addition.address, addition.size) != addition.size:
             return False
-        slot[0] = (_lseek(appender, 0, os.SEEK_CUR) - addition.size) << _SIZE_BITS | addition.size
-        if _pwrite(descriptor, start_of(slot), 8, 8 * addition.record) != 8:
+        slot[0] = (
+            libc.lseek(appender, 0, os.SEEK_CUR) - addition.size
+        ) << _SIZE_BITS | addition.size
+        if libc.pwrite(descriptor, start_of(slot), 8, 8 * addition.record) != 8:
             return False
     return True

@@ -114,7 +114,7 @@ def _check(
                 verdict = Verdict.CUT_SHORT
             entry[index.VERDICT], entry[index.SCAN_END] = verdict.value, frame.data_at + end
             entry[index.JPEG_CHECKSUM] = jpeg_checksum
-            entry[index.CHECKSUM] = index.checksum_of(entry)
+            entry[index.CHECKSUM] = index.entry_checksum(entry)
             addition.size = 8 * length * worth_keeping
         if cutting and entry[index.VERDICT] <= Verdict.UNTIDY:
             size = cut.write_cut(jpeg, work, job, memory[quarter : 2 * quarter], out)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from prefetch.extras import require
 from prefetch.native.jit import Array
 from prefetch.sources.base import Source
 from prefetch.sources.formats.arrays import ArraySource
+from prefetch.sources.formats.listing import text_lines
 from prefetch.sources.options import Options
 from prefetch.sources.samples.fields import image_name, layout_of
 from prefetch.sources.storage import staging
@@ -25,7 +27,34 @@ MAGIC = b"\x89HDF\r\n\x1a\n"
 _UNPACKED_AT_ONCE = 32 << 20
 
 
-def open_hdf5(files: Sequence[str], name: str, options: Options) -> Source:
+def open_hdf5(places: Sequence[str], name: str, options: Options) -> Source:
+    """Take HDF5 files, or text files that list them."""
+    files = []
+    for place in map(Path, places):
+        with place.open("rb") as stream:
+            is_list = b"\0" not in (start := stream.read(4096)) and not start.startswith(MAGIC)
+        for number, line in text_lines(place) if is_list else ():
+            for word in [line] if _listed(place, line).exists() else line.split():
+                if not (file := _listed(place, word)).is_file():
+                    raise SourceError(f"{place}:{number}: there is no file {word!r}")
+                files.append(str(file))
+        files += [] if is_list else [str(place)]
+    if not files:
+        raise SourceError(f"{name}: it lists no files")
+    return _open_files(files, name, options)
+
+
+def _listed(list_file: Path, name: str) -> Path:
+    """Look in the working folder, as Caffe does, and then beside the list."""
+    return Path(name) if Path(name).exists() else list_file.parent / name
+
+
+def is_hdf5(_name: str, start: bytes) -> bool:
+    """Recognise an HDF5 file, or a list of them."""
+    return start.startswith(MAGIC) or bool(re.match(rb"\s*[^\0\n]*\.(h5|hdf5?)(\s+\D|\s*$)", start))
+
+
+def _open_files(files: Sequence[str], name: str, options: Options) -> Source:
     """Open some files as one dataset."""
     described = [_describe(file) for file in files]
     shards = LocalShards.unindexed(files, [Path(file).stat() for file in files])

@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from prefetch.errors import SourceError
 from prefetch.sources.base import Source
 from prefetch.sources.formats import arrays, cifar, databases, hdf5, image_files, mnist
 from prefetch.sources.formats.leveldb import LevelDb
-from prefetch.sources.formats.listing import text_lines
 from prefetch.sources.formats.lmdb import BTree
 from prefetch.sources.formats.mindrecord import MindRecordSource
 from prefetch.sources.formats.recordio import RecordIoSource
@@ -62,34 +60,6 @@ def _leveldb(folder: Path, name: str, options: Options) -> Source:
     return databases.open_database(LevelDb(folder, name), name, options)
 
 
-def _hdf5(places: Sequence[str], name: str, options: Options) -> Source:
-    """Take HDF5 files, or text files that list them."""
-    files = []
-    for place in map(Path, places):
-        with place.open("rb") as stream:
-            is_list = b"\0" not in (start := stream.read(4096)) and not start.startswith(hdf5.MAGIC)
-        for number, line in text_lines(place) if is_list else ():
-            for word in [line] if _listed(place, line).exists() else line.split():
-                if not (file := _listed(place, word)).is_file():
-                    raise SourceError(f"{place}:{number}: there is no file {word!r}")
-                files.append(str(file))
-        files += [] if is_list else [str(place)]
-    if not files:
-        raise SourceError(f"{name}: it lists no files")
-    return hdf5.open_hdf5(files, name, options)
-
-
-def _listed(list_file: Path, name: str) -> Path:
-    """Look in the working folder, as Caffe does, and then beside the list."""
-    return Path(name) if Path(name).exists() else list_file.parent / name
-
-
-def _is_hdf5(_name: str, start: bytes) -> bool:
-    return start.startswith(hdf5.MAGIC) or bool(
-        re.match(rb"\s*[^\0\n]*\.(h5|hdf5?)(\s+\D|\s*$)", start)
-    )
-
-
 def _is_cifar(name: str, start: bytes) -> bool:
     return bool(cifar.FILE_NAME.fullmatch(name)) and (name.endswith(".bin") or start[:1] == b"\x80")
 
@@ -100,7 +70,7 @@ def _is_list(name: str, start: bytes) -> bool:
     )
 
 
-# In the order in which they are tried. Folders are recognised by `detect`.
+# In the order in which they are tried. Folders are recognised in recognise.py.
 FORMATS = {
     "tfrecord": _sharded(TfRecordSource),
     "recordio": _sharded(RecordIoSource),
@@ -116,7 +86,7 @@ FORMATS = {
     "mnist": Format(
         _singly(mnist.open_mnist), arrays.ACCEPTS[1:], lambda _, start: mnist.is_idx(start)
     ),
-    "hdf5": Format(_hdf5, arrays.ACCEPTS, _is_hdf5),
+    "hdf5": Format(hdf5.open_hdf5, arrays.ACCEPTS, hdf5.is_hdf5),
     "list": Format(_singly(image_files.open_list), ("root",), _is_list),
     "leveldb": Format(_singly(_leveldb), databases.ACCEPTS),
     "folder": Format(_singly(image_files.open_folder), ()),

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from prefetch import background, limits
+from prefetch import limits
 from prefetch.extras import require
 from prefetch.native.crc32c import checksum_of
 from prefetch.native.jit import Array
+from prefetch.progress import progress_bar
 
 _TABLE_MAGIC, _FOOTER, _TRAILER = struct.pack("<Q", 0xDB4775248B80FB57), 48, 5
 _LOG_BLOCK, _FRAGMENT = 32768, struct.Struct("<IHB")
@@ -71,7 +72,7 @@ def live_files(folder: Path) -> list[Path]:
 def index(files: list[Path]) -> Array:
     """Return the row of the newest entry of each key, in key order, as one flat table."""
     newest: dict[bytes, _Entry] = {}
-    with background.progress_bar(len(files), unit=" files", title="Indexing") as bar:
+    with progress_bar(len(files), unit=" files", title="Indexing") as bar:
         for number, file in enumerate(files):
             for entry in (_log_entries if file.suffix == ".log" else _table_entries)(file, number):
                 if entry[1] >= newest.get(entry[0], entry)[1]:

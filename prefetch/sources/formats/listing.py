@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prefetch import background
 from prefetch.errors import ConfigError, SourceError
 from prefetch.native.jit import Array
+from prefetch.progress import progress_bar
 from prefetch.sources.samples.decoding import IMAGE_SUFFIXES
 
 log = logging.getLogger("prefetch")
@@ -93,16 +93,15 @@ def list_classes(root: Path, classes: Sequence[str] | None = None) -> Listing:
     if strangers := [name for name in folders if name not in numbers]:
         raise ConfigError(f"{root} has classes that classes= lacks: {', '.join(strangers[:5])}")
     names, counts = list[str](), []
-    with background.progress_bar(len(folders), unit=" classes", title="Listing") as bar:
+    with progress_bar(len(folders), unit=" classes", title="Listing") as bar:
         for folder in folders:
             found = _images_below(root, folder, passed_over)
             names += found
             counts.append(len(found))
             bar.update()
     if not names:
-        flat = f", only {len(loose):,} without a label: pass label=False, or a list file" * bool(
-            loose
-        )
+        flat = f", only {len(loose):,} without a label: pass label=False, or a list file"
+        flat = flat if loose else ""
         raise SourceError(f"{root}: there are no images in class folders here{flat}")
     passed_over["classes without an image, which keep their labels"] = counts.count(0)
     _report(root, passed_over)

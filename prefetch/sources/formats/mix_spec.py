@@ -38,13 +38,8 @@ def parse_spec(location: str, text: bytes) -> Any:
 
 def _values_in(value: Any, known: dict[int, int]) -> int:
     if id(value) not in known:
-        parts = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else ()
-        )
+        inner = list(value.values()) if isinstance(value, dict) else value
+        parts = inner if isinstance(inner, list | tuple) else ()
         known[id(value)] = 1 + sum(_values_in(part, known) for part in parts)
     return known[id(value)]
 

@@ -55,7 +55,7 @@ class PlainSamples(Source):
                 for name, form in forms.items():
                     columns[name][row] = form.fitted(pick(sample, name), name)
             except RecordError as error:
-                images.fail(row, error.cause)
+                images.fail(row, error.cause, error.__cause__)
             except (ValueError, LookupError, TypeError, OSError) as error:
                 images.fail(row, str(error))
         return Records(images, labels, columns)

@@ -95,13 +95,8 @@ class TfRecordSource(ShardedSource):
             for row in np.flatnonzero(outcomes).tolist():
                 try:
                     sample = _features(fetched.piece(row))
-                    put_image(
-                        images,
-                        row,
-                        self._pixels(sample),
-                        self.pixel_order,
-                        self.pixel_layout,
-                    )
+                    pixels = self._pixels(sample)
+                    put_image(images, row, pixels, self.pixel_order, self.pixel_layout)
                     labels[row] = self._label_of(sample)
                 except (ValueError, LookupError) as error:
                     images.fail(row, images.failures.get(row, str(error)))
@@ -130,17 +125,21 @@ class TfRecordSource(ShardedSource):
 
     def _pixels(self, sample: dict[str, Any]) -> Any:
         image = image_of(sample, self._image)
-        stated = [int(sample[name][0]) for name in self._sides[:2] if len(sample.get(name, ()))]
-        sides = tuple(self.options.shape or stated)[:2]
+        stated = [int(sample[n][0]) if len(sample.get(n, ())) else 0 for n in self._sides]
+        given = self.options.shape or ()
+        height, width, depth = *given, *stated[len(given) :]
+        sides = height, width
         if isinstance(image, bytes):
-            if len(sides) < 2 or is_image_file(image):
+            if not (height and width) or is_image_file(image):
                 return image
             image = np.frombuffer(image, np.uint8)
         if np.ndim(image) != 1:
             return image
-        if len(sides) < 2 or min(sides) < 1 or not image.size or image.size % (sides[0] * sides[1]):
+        channels = depth or image.size // max(1, height * width)
+        if min(*sides, channels) < 1 or image.size != height * width * channels:
             raise ValueError(
-                f"its {image.size:,} values do not fill an image of {sides}: pass shape="
+                f"its {image.size:,} values do not make an image of {height}x{width}"
+                f"x{depth or 'any'}: pass shape=, or image= with a function that reads them"
             )
         if self.options.stored_layout == "CHW":
             return image.reshape(-1, *sides)

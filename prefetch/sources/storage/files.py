@@ -9,12 +9,12 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
 from prefetch import activity
+from prefetch.native import libc
 from prefetch.native.jit import (
     Array,
     Row,
@@ -24,21 +24,12 @@ from prefetch.native.jit import (
     kernel,
     signed,
     start_of,
-    view,
 )
 from prefetch.native.simd import read
 
 # `size` is -1 for a whole file. `stamp` is the file's as it must still be, or 0 for any.
 PIECE = np.dtype([(name, "i8") for name in ("path", "offset", "size", "stamp", "at", "fault")])
 CHANGED, TOO_LARGE = -1, -2  # faults; the others are errno's
-
-_int, _long = types.int32, types.int64
-_open: Any = types.ExternalFunction("open", _int(_long, _int))
-_close: Any = types.ExternalFunction("close", _int(_int))
-_statx: Any = types.ExternalFunction("statx", _int(_int, _long, _int, _int, _long))
-_advise: Any = types.ExternalFunction("posix_fadvise", _int(_int, _long, _long, _int))
-_errno_address: Any = types.ExternalFunction("__errno_location", _long())
-_pread: Any = types.ExternalFunction("pread", _long(_int, _long, _long, _long))
 
 # `struct statx`, unlike `struct stat`, is laid out alike on every processor.
 _AT_FDCWD, _AT_EMPTY_PATH, _BASIC_STATS = -100, 0x1000, 0x7FF
@@ -131,14 +122,9 @@ def _stamp_of_open_file(descriptor: int, work: Array) -> int:
     status, flags = start_of(work), _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC
     return (
         0
-        if _statx(descriptor, status + _STATX_BYTES, flags, _BASIC_STATS, status)
+        if libc.statx(descriptor, status + _STATX_BYTES, flags, _BASIC_STATS, status)
         else _stamp(work)
     )
-
-
-@inlined
-def _errno() -> int:
-    return signed(view(_errno_address(), 1, np.int32)[0])
 
 
 @helper
@@ -156,8 +142,8 @@ def _lay_out(names: _Names, pieces: Array, most_bytes: int) -> int:
         if piece.size < 0:
             path = _full_path(names, piece.path)
             piece.size = 0
-            if _statx(_AT_FDCWD, path, 0, _BASIC_STATS, start_of(names.work)):
-                piece.fault = _errno()
+            if libc.statx(_AT_FDCWD, path, 0, _BASIC_STATS, start_of(names.work)):
+                piece.fault = libc.errno()
             else:
                 piece.size, piece.stamp = read(names.work, _SIZE_AT, np.int64), _stamp(names.work)
         if piece.size > most_bytes:
@@ -168,12 +154,12 @@ def _lay_out(names: _Names, pieces: Array, most_bytes: int) -> int:
 
 @helper
 def _open_checked(names: _Names, piece: Row) -> int:
-    descriptor = _open(_full_path(names, piece.path), _OPEN_FLAGS)
+    descriptor = libc.open_file(_full_path(names, piece.path), _OPEN_FLAGS)
     status = start_of(names.work)
-    if descriptor < 0 or _statx(
+    if descriptor < 0 or libc.statx(
         descriptor, status + _STATX_BYTES, _AT_EMPTY_PATH, _BASIC_STATS, status
     ):
-        piece.fault = _errno()
+        piece.fault = libc.errno()
     elif piece.stamp and piece.stamp != _stamp(names.work):
         piece.fault = CHANGED
     return signed(descriptor)
@@ -183,9 +169,9 @@ def _open_checked(names: _Names, piece: Row) -> int:
 def _read_fully(descriptor: int, piece: Row, target: int) -> int:
     done = 0
     while done < piece.size:
-        count = _pread(descriptor, target + done, piece.size - done, piece.offset + done)
-        if count == 0 or (count < 0 and _errno() != errno.EINTR):
-            return _errno() if count else CHANGED
+        count = libc.pread(descriptor, target + done, piece.size - done, piece.offset + done)
+        if count == 0 or (count < 0 and libc.errno() != errno.EINTR):
+            return libc.errno() if count else CHANGED
         done += max(0, count)
     return 0
 
@@ -206,7 +192,7 @@ def _read_pieces(names: _Names, pieces: Array, data: Array, spans: Array, opened
             if opened[i] < 0:
                 opened[i] = _open_checked(names, piece)
             if piece.size >= _WORTH_ADVISING and not piece.fault:
-                _advise(opened[i], piece.offset, piece.size, os.POSIX_FADV_WILLNEED)
+                libc.fadvise(opened[i], piece.offset, piece.size, os.POSIX_FADV_WILLNEED)
         for i in range(count):
             piece = pieces[first + i]
             if not piece.fault:
@@ -220,5 +206,5 @@ def _read_pieces(names: _Names, pieces: Array, data: Array, spans: Array, opened
             for j in range(i):
                 unique &= opened[j] != opened[i]
             if unique:
-                _close(opened[i])
+                libc.close(opened[i])
     return faults

@@ -6,14 +6,9 @@ import contextlib
 import errno
 import io
 import logging
-import os
-import select
-import signal
-import subprocess
-import tempfile
 import zlib
 from collections.abc import Callable
-from typing import IO, Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from prefetch import background
 from prefetch.errors import PrefetchError, SourceError
@@ -112,35 +107,3 @@ class Resuming(io.RawIOBase):
         if stream is not None:
             with contextlib.suppress(Exception):
                 stream.close()
-
-
-class Command:
-    """The output of a shell command, whose end is an error unless the command succeeded."""
-
-    def __init__(self, command: str) -> None:
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-            stderr=self._errors, start_new_session=True,
-        )  # fmt: skip
-        self._output = cast("IO[bytes]", self._process.stdout)
-
-    def read(self, count: int) -> bytes:
-        """Return some output; none once the command has succeeded."""
-        while not select.select([self._output], [], [], 0.1)[0]:
-            background.check_stop()
-        chunk = os.read(self._output.fileno(), count)
-        if not chunk and (status := self._process.wait()):
-            self._errors.seek(0)
-            said = self._errors.read()[-300:].decode(errors="replace").strip()
-            kind = FileNotFoundError if status in (126, 127) else OSError  # no such program
-            raise kind(f"the command ended with status {status}: {said}")
-        return chunk
-
-    def close(self) -> None:
-        """End the command, and all that it started."""
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._output.close()
-        self._errors.close()

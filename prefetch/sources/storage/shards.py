@@ -17,6 +17,7 @@ import numpy as np
 from prefetch import background, derived, limits, machine
 from prefetch.errors import SourceError
 from prefetch.native.jit import Array
+from prefetch.progress import progress_bar
 from prefetch.sources.storage.files import CHANGED, PIECE, TOO_LARGE, Fetched, Paths, stamp_of
 from prefetch.sources.storage.unpack import chunks_of
 
@@ -145,7 +146,7 @@ class LocalShards(Shards):
     @classmethod
     def unindexed(cls, files: Sequence[str], statuses: Sequence[os.stat_result]) -> LocalShards:
         """Return files for a format that keeps its own table."""
-        layout = Layout(1, bool, lambda *_: iter(()), "")
+        layout = Layout(1, lambda _: False, lambda *_: iter(()), "")
         return cls(files, layout, np.zeros(len(files) + 1, np.int64), statuses)
 
     def rows(self, indices: Array) -> Rows:
@@ -162,7 +163,7 @@ class LocalShards(Shards):
         self._warming.update(fresh)
         if fresh:
             wanted = [(self._paths[shard], weakref.ref(token)) for shard, token in fresh.items()]
-            background.start(lambda: _warm(wanted), bool)
+            background.start(lambda: _warm(wanted))
         return [self._warming.get(shard) for shard in (*now, *then)]
 
 
@@ -182,7 +183,7 @@ def _name_of(statuses: Sequence[os.stat_result], key: object) -> str:
 
 def _index(files: Sequence[str], layout: Layout, total: int) -> Array:
     """Return the bounds of the shards, and then all rows, as one flat table."""
-    with background.progress_bar(total, unit="B", title="Indexing") as bar:
+    with progress_bar(total, unit="B", title="Indexing") as bar:
 
         def scan(numbers: range) -> Array:
             file = files[numbers[0]]
@@ -198,7 +199,7 @@ def _index(files: Sequence[str], layout: Layout, total: int) -> Array:
 
 def scanned(
     path: str, name: str, layout: Layout, original: Path | None = None,
-    advance: Callable[[int], object] = bool,
+    advance: Callable[[int], object] = lambda _: None,
 ) -> Array:  # fmt: skip
     """Return the rows of one file."""
     runs, done = [np.empty((0, layout.columns), np.int64)], 0

@@ -21,6 +21,7 @@ import numpy as np
 from prefetch import activity, background, derived, machine
 from prefetch.errors import SourceError
 from prefetch.native.jit import Array
+from prefetch.progress import progress_bar
 from prefetch.sources.storage import staging
 from prefetch.sources.storage.files import Paths
 from prefetch.sources.storage.locations import is_remote, shown
@@ -253,7 +254,7 @@ class StagedShards(Shards):
             return len(self._rows_of(shard))
 
         threads, counts = _FETCHERS if remote else machine.usable_cores(), []
-        with background.progress_bar(len(self.names), unit=" shards", title="Indexing") as bar:
+        with progress_bar(len(self.names), unit=" shards", title="Indexing") as bar:
             for each in background.in_parallel(len(self.names), 1, threads, lambda: count):
                 counts.append(each)
                 bar.update()

@@ -13,11 +13,12 @@ from prefetch import derived
 from prefetch.errors import ConfigError, SourceError
 from prefetch.extras import require
 from prefetch.sources.storage.locations import is_remote, shown
-from prefetch.sources.storage.resuming import Command, Resuming, retried
+from prefetch.sources.storage.pipe import Command
+from prefetch.sources.storage.resuming import Resuming, retried
 from prefetch.sources.storage.unpack import CHUNK, is_packed, joined, unpacked
 
 START = 4096  # bytes, which are enough to tell a format
-_SILENT_SECONDS = 60
+SILENT_SECONDS = 60  # after which a connection or a command counts as dead
 _BLOCK = 8 << 20
 _EXTRAS = {"http": "http", "https": "http", "s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "LastModified", "generation", "mtime")
@@ -109,7 +110,7 @@ class Transport:
     def _connect(self, location: str, version: Version, at: int | None) -> tuple[Any, int]:
         """Return a stream, and where it starts: at `at` if it can. None is for the first try."""
         if location.startswith("pipe:"):
-            return Command(location.removeprefix("pipe:")), 0
+            return Command(location.removeprefix("pipe:"), SILENT_SECONDS), 0
         system, path = self._system(location)
         if at is not None and self._version_now(location) != version:
             raise SourceError(f"{shown(location)} changed while it was being fetched")
@@ -128,7 +129,7 @@ class Transport:
         extra = _EXTRAS.get(scheme, "all")
         fsspec = require("fsspec", extra)
         if extra == "http":  # aiohttp's own limit is five minutes for a whole download
-            silence = {"sock_connect": _SILENT_SECONDS, "sock_read": _SILENT_SECONDS}
+            silence = {"sock_connect": SILENT_SECONDS, "sock_read": SILENT_SECONDS}
             timeout = require("aiohttp", extra).ClientTimeout(**silence)
             options["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
         elif scheme in _EXTRAS:

@@ -156,15 +156,11 @@ class Annotated(InPlace):
         if not isinstance(label, str | bytes):
             return label
         text = (label.decode(errors="replace") if isinstance(label, bytes) else label).strip()
-        if self._numbers and text not in self._numbers:
+        if not self._numbers:
+            return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else text
+        if text not in self._numbers:
             raise ValueError(f"its class {text!r} is not among classes=")
-        return (
-            self._numbers[text]
-            if self._numbers
-            else int(text)
-            if re.fullmatch(r"-?[0-9]{1,18}", text)
-            else text
-        )
+        return self._numbers[text]
 
     def _picked(self, sample: Any, choice: Choice) -> Any:
         """Take a tar's `.cls` as text, since it may hold a class's name."""

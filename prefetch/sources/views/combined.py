@@ -60,9 +60,8 @@ class Concatenated(Source):
         )
         orders = {source.pixel_order for source in sources}
         self.pixel_order = min(orders) if len(orders) == 1 or Order.UNKNOWN in orders else Order.RGB
-        self.name = " + ".join(source.name for source in sources[:3]) + " + ..." * (
-            len(sources) > 3
-        )
+        names = [source.name for source in sources]
+        self.name = " + ".join([*names[:3], "..."] if names[3:] else names)
         self.is_remote = any(source.is_remote for source in sources)
         self.fingerprint = _joined(source.fingerprint for source in sources)
         blanks = [source.blank_labels() for source in sources]

@@ -11,7 +11,7 @@ import numpy as np
 from prefetch import checks, derived
 from prefetch.errors import ConfigError
 from prefetch.native.jit import Array
-from prefetch.order import Order, Part, Sampling
+from prefetch.order import Part, RecordOrder, Sampling
 from prefetch.order.sampling import LONGEST_EPOCH
 from prefetch.sources.base import Source, warn_if_drawn
 from prefetch.sources.views.combined import Concatenated, opened_all, shard_bounds_of
@@ -53,14 +53,14 @@ class Drawn(View):
         return Drawn, (self.inner, self._sampling)
 
 
-def _plain_order(source: Source, sampling: Sampling) -> Order:
+def _plain_order(source: Source, sampling: Sampling) -> RecordOrder:
     """Return the order of iteration without a layer."""
     in_turn = not sampling.shuffle and not any(part.replace for part in sampling.parts)
     weighted = any(len(part.weights) for part in sampling.parts)
     if source.is_remote and not weighted:
         window = 1 if in_turn else REMOTE_WINDOW
-        return Order(sampling, 0, sampling.shuffle, window, shard_bounds_of(source))
-    return Order(sampling, 0, sampling.shuffle)
+        return RecordOrder(sampling, 0, sampling.shuffle, window, shard_bounds_of(source))
+    return RecordOrder(sampling, 0, sampling.shuffle)
 
 
 def one_pass(source: Source, epoch: int) -> Iterator[Any]:
@@ -86,10 +86,7 @@ def one_pass(source: Source, epoch: int) -> Iterator[Any]:
 def below_shuffle(sources: list[Source], build: Callable[..., Source]) -> Source:
     """Return a view of some sources. If they are shuffled, it is shuffled instead."""
     drawn = [source.as_drawn() for source in sources if source.is_drawn]
-    if drawn and all(
-        how.parts[0][:4] == (0, len(base), len(base), False) and len(how.parts) == 1
-        for base, how in drawn
-    ):
+    if drawn and all(how.takes_each_once(len(base)) for base, how in drawn):
         view = build(*(source.as_drawn()[0] for source in sources))
         return view.shuffle(seed=drawn[0][1].seed) if any(how.shuffle for _, how in drawn) else view
     for source in sources:
@@ -97,11 +94,11 @@ def below_shuffle(sources: list[Source], build: Callable[..., Source]) -> Source
     return build(*sources)
 
 
-def redrawn(source: Source, *, shuffle: bool, seed: int) -> Source:
+def shuffled(source: Source, seed: int) -> Source:
     """Return the source with another shuffle."""
     base, sampling = source.as_drawn()
     own_seed = checks.whole_number("seed", seed, 0, 2**64 - 1)
-    return Drawn(base, dataclasses.replace(sampling, shuffle=shuffle, seed=own_seed))
+    return Drawn(base, dataclasses.replace(sampling, shuffle=True, seed=own_seed))
 
 
 def with_epoch(source: Source, length: int) -> Source:
@@ -143,7 +140,8 @@ def mix(
             raise ConfigError("a source that has a weight in a mix has no records")
         parts += [part._replace(start=start + part.start) for part in sampling.parts]
         quotas += [share * part.quota / max(1, sampling.length) for part in sampling.parts]
-    mixed = Sampling(tuple(parts), shuffle=any(sampling.shuffle for sampling in samplings))
+    seed = sum(sampling.seed for sampling in samplings) % 2**64
+    mixed = Sampling(tuple(parts), shuffle=any(each.shuffle for each in samplings), seed=seed)
     return Drawn(whole, _apportioned(mixed, quotas, sum(sizes) if length is None else length))
 
 

@@ -19,13 +19,18 @@ def lazy_samples(source: Source, indices: Array) -> Iterator[Any]:
     """Yield each record's metadata, as a dict that fetches the rest of the sample on demand."""
     for start in range(0, len(indices), _AT_ONCE):
         numbers = indices[start : start + _AT_ONCE]
-        try:
-            parts = source.read_metadata(numbers)
-        except RecordError:  # then each raises for itself, when it is looked at
-            parts = [{} for _ in numbers]
-        for index, part in zip(numbers.tolist(), parts, strict=True):
+        for index, part in zip(numbers.tolist(), _metadata(source, numbers), strict=True):
             is_partial = type(part) is dict
             yield _Lazy(part, partial(_rest, source, index)) if is_partial else part
+
+
+def _metadata(source: Source, numbers: Array) -> list[Any]:
+    try:
+        return source.read_metadata(numbers)
+    except RecordError:
+        if len(numbers) == 1:
+            return [{}]  # which raises when it is looked at
+        return [_metadata(source, one)[0] for one in numbers[:, None]]
 
 
 def _rest(source: Source, index: int, name: object) -> dict[str, Any]:

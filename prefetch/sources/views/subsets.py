@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from prefetch import background, checks, derived
+from prefetch import checks, derived
 from prefetch.errors import ConfigError, PrefetchError
 from prefetch.native.jit import Array
 from prefetch.order import permutation
+from prefetch.progress import progress_bar
 from prefetch.sources.base import Source
 from prefetch.sources.views.lazy import lazy_samples
 from prefetch.sources.views.mapped import DroppedError
@@ -103,7 +104,7 @@ def _passing(
     if predicate is None:
         return indices
     passed = np.zeros(len(indices), bool)
-    with background.progress_bar(len(indices), title="Selecting") as bar:
+    with progress_bar(len(indices), title="Selecting") as bar:
         for row, sample in enumerate(lazy_samples(source, indices)):
             try:
                 passed[row] = bool(predicate(sample))

@@ -29,6 +29,8 @@ class Zipped(InPlace):
         self.fingerprint = inner.fingerprint
         self._others = {name: _column_source(other) for name, other in others.items()}
         for name, other in self._others.items():
+            if isinstance(other, Source) and other.is_drawn:
+                raise ConfigError(f"the {name} of a zip is shuffled or resampled: zip first")
             if len(other) != len(inner):
                 raise ConfigError(
                     f"{inner.name} has {len(inner):,} records, and its {name} has {len(other):,}"

@@ -13,10 +13,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.native.draws import Operation, integer, mix, sample_key, uniform
+from prefetch.native.draws import Operation, integer, sample_key, scramble, uniform
 from prefetch.native.jit import Array, brief_kernel, signed
 from prefetch.transform.backend import FINISH, Shape
-from prefetch.transform.views import View
+from prefetch.transform.views import OutputView
 
 _TRIES = 10
 
@@ -49,7 +49,7 @@ class Finisher:
 
     def __init__(
         self,
-        view: View,
+        view: OutputView,
         source: Labelled,
         labels: Array | None,
         carries_labels: bool = True,
@@ -135,5 +135,5 @@ def _draw_erasures(
                 box[0] = integer(key, 4 * attempt + 2, 0, height - down)
                 box[1] = integer(key, 4 * attempt + 3, 0, width - across)
                 box[2], box[3] = box[0] + down, box[1] + across
-                rows[i].noise = signed(mix(key, 1)) | 1 if noise else 0
+                rows[i].noise = signed(scramble(key, 1)) | 1 if noise else 0
                 break

@@ -11,7 +11,7 @@ from prefetch.images.table import Kind, Order
 from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed, start_of, view
 from prefetch.native.scratch import aligned
 from prefetch.native.simd import copy_bytes
-from prefetch.transform.augment.steps import Step
+from prefetch.transform.augment.steps import StepKind
 from prefetch.transform.augment.warp import warp
 
 single: Any = np.float32
@@ -34,7 +34,7 @@ def run_steps(images: Array, all_steps: Array, bilinear: bool, fill: int, arena:
     tables = aligned(start_of(arena))
     for i in range(len(images)):
         for step in all_steps[i]:
-            if images[i].kind == Kind.BYTES and step.kind != Step.NONE:
+            if images[i].kind == Kind.BYTES and step.kind != StepKind.NONE:
                 _run_step(images[i], step, bilinear, fill, tables, tables + _TABLES)
     return 0
 
@@ -47,37 +47,37 @@ def _run_step(image: Row, step: Row, bilinear: bool, fill: int, tables: int, spa
     outer = (everything[:area], everything[len(everything) - area :])
     red, blue = outer if image.order == Order.RGB else (outer[1], outer[0])
     green, grey = everything[area : 2 * area], view(spare, area, np.uint8)
-    if step.kind == Step.WARP:
+    if step.kind == StepKind.WARP:
         warp(everything, height, width, step.matrix, bilinear, fill, spare)
-    elif step.kind == Step.BRIGHTNESS:
+    elif step.kind == StepKind.BRIGHTNESS:
         _blend_with_level(everything, single(0), amount)
-    elif step.kind == Step.CONTRAST:
+    elif step.kind == StepKind.CONTRAST:
         if image.channels == 3:
             _to_grey(red, green, blue, grey)
         mean = _sum(grey if image.channels == 3 else everything) / area
         _blend_with_level(everything, single(int(mean + 0.5)), amount)
-    elif step.kind == Step.SATURATION and image.channels == 3:
+    elif step.kind == StepKind.SATURATION and image.channels == 3:
         _to_grey(red, green, blue, grey)
         for plane in (red, green, blue):
             _blend(plane, grey, amount)
-    elif step.kind == Step.HUE and image.channels == 3:
+    elif step.kind == StepKind.HUE and image.channels == 3:
         _turn_hue(red, green, blue, amount)
-    elif step.kind == Step.POSTERIZE:
+    elif step.kind == StepKind.POSTERIZE:
         mask = np.uint8(0xFF00 >> int(step.amount) & 0xFF)
         for i in range(len(everything)):
             everything[i] &= mask
-    elif step.kind == Step.SOLARIZE:
+    elif step.kind == StepKind.SOLARIZE:
         _solarize(everything, np.int32(math.ceil(step.amount)))
     for channel in range(image.channels):
         plane = everything[channel * area : (channel + 1) * area]
-        if step.kind == Step.SHARPNESS:
+        if step.kind == StepKind.SHARPNESS:
             _smooth(plane, height, width, grey)
             _blend(plane, grey, amount)
-        elif step.kind == Step.AUTOCONTRAST:
+        elif step.kind == StepKind.AUTOCONTRAST:
             _stretch_levels(plane, view(tables, 256, np.uint8))
-        elif step.kind == Step.EQUALIZE:
+        elif step.kind == StepKind.EQUALIZE:
             _equalize(plane, view(tables + 256, 1024, np.int32), view(tables, 256, np.uint8))
-        elif step.kind == Step.BLUR:
+        elif step.kind == StepKind.BLUR:
             _blur(plane, height, width, step.amount, tables, spare)
 
 

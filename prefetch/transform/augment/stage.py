@@ -22,13 +22,13 @@ from prefetch.transform.cpu.backend import CpuExecutor
 from prefetch.transform.mean import Normalisation
 from prefetch.transform.plan import LEFT_RIGHT, UPSIDE_DOWN
 from prefetch.transform.spec import Transform
-from prefetch.transform.views import View
+from prefetch.transform.views import OutputView
 
 
 class Augmenter:
     """One thread's stage for one view. Its pixels last until the next call."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: OutputView) -> None:
         self._view, self._steps = view, StepPlanner(view.transform, view.seed)
         self._planes, self._interleaved = _Writer("uint8", "NCHW"), _Writer("uint8", "NHWC")
         self._floats, self._work = _Writer("float32", "NHWC"), Scratch()
@@ -87,9 +87,8 @@ class Augmenter:
         elif planes.dtype != np.uint8 and self._view.bytes_only:
             images.fail(row, f"the function gave {planes.dtype}, which dtype uint8 cannot hold")
         else:
-            own = planes.astype(
-                np.uint8 if planes.dtype == np.uint8 else np.float32
-            )  # it may reuse its own
+            # A copy, as the function may reuse its buffer.
+            own = planes.astype(np.uint8 if planes.dtype == np.uint8 else np.float32)
             images.put_pixels(row, own, Order(images.rows["order"][row]))
             _copy_all(plans[row : row + 1], *own.shape)
 

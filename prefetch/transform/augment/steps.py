@@ -16,7 +16,7 @@ from prefetch.transform.augment.settings import Augmentations
 STEP = np.dtype([("kind", "i8"), ("amount", "f8"), ("matrix", "f8", 6)])
 
 
-class Step(IntEnum):
+class StepKind(IntEnum):
     """What is done to a sample's bytes."""
 
     NONE = 0
@@ -33,10 +33,9 @@ class Step(IntEnum):
     BLUR = 11
 
 
-_RANGES = {
-    "rotate": 0, "translate": 0, "zoom": 1, "shear": 0, "shear_y": 0, "brightness": 1,
-    "contrast": 1, "saturation": 1, "hue": 0, "blur_sigma": 0,
-}  # fmt: skip
+# Each range, and the value that changes nothing.
+_AFFINE = {"rotate": 0, "translate": 0, "zoom": 1, "shear": 0, "shear_y": 0}
+_RANGES = _AFFINE | {"brightness": 1, "contrast": 1, "saturation": 1, "hue": 0, "blur_sigma": 0}
 _NUMBERS = (
     "rand_augment", "rand_augment_magnitude", "trivial_augment", "jitter_prob", "grayscale_prob",
     "blur_prob", "solarize_prob", "solarize_threshold",
@@ -62,7 +61,7 @@ class StepPlanner:
         for name in _NUMBERS:
             rules[name] = getattr(settings, name)
         rules["seed"] = seed
-        rules["warps"] = any(getattr(settings, name) for name in list(_RANGES)[:5])
+        rules["warps"] = any(getattr(settings, name) for name in _AFFINE)
         self._most = 8 + max(1, settings.rand_augment)
 
     def draw(self, plans: Array, epochs: Array, positions: Array) -> Array:
@@ -90,23 +89,27 @@ def _draw_steps(
         rest, key = steps[1 + count :], sample_key(*where, Operation.JITTER)
         if uniform(key, 0, 0.0, 1.0) < rules.jitter_prob:
             first = sample_key(*where, Operation.JITTER_ORDER)
-            _draw_factor(rest[encipher(first, 0, 4)], Step.BRIGHTNESS, rules.brightness, key, 1.0)
-            _draw_factor(rest[encipher(first, 1, 4)], Step.CONTRAST, rules.contrast, key, 1.0)
-            _draw_factor(rest[encipher(first, 2, 4)], Step.SATURATION, rules.saturation, key, 1.0)
-            _draw_factor(rest[encipher(first, 3, 4)], Step.HUE, rules.hue, key, 0.0)
+            _draw_factor(
+                rest[encipher(first, 0, 4)], StepKind.BRIGHTNESS, rules.brightness, key, 1.0
+            )
+            _draw_factor(rest[encipher(first, 1, 4)], StepKind.CONTRAST, rules.contrast, key, 1.0)
+            _draw_factor(
+                rest[encipher(first, 2, 4)], StepKind.SATURATION, rules.saturation, key, 1.0
+            )
+            _draw_factor(rest[encipher(first, 3, 4)], StepKind.HUE, rules.hue, key, 0.0)
         if uniform(sample_key(*where, Operation.GRAYSCALE), 0, 0.0, 1.0) < rules.grayscale_prob:
-            rest[4].kind = Step.SATURATION.value
+            rest[4].kind = StepKind.SATURATION.value
         key = sample_key(*where, Operation.BLUR)
         if uniform(key, 0, 0.0, 1.0) < rules.blur_prob:
-            _draw_factor(rest[5], Step.BLUR, rules.blur_sigma, key, 0.0)
+            _draw_factor(rest[5], StepKind.BLUR, rules.blur_sigma, key, 0.0)
         if uniform(sample_key(*where, Operation.SOLARIZE), 0, 0.0, 1.0) < rules.solarize_prob:
-            rest[6].kind, rest[6].amount = Step.SOLARIZE.value, rules.solarize_threshold
+            rest[6].kind, rest[6].amount = StepKind.SOLARIZE.value, rules.solarize_threshold
 
 
 @inlined
-def _draw_factor(step: Row, kind: Step, bounds: Array, key: Key, neutral: float) -> None:
+def _draw_factor(step: Row, kind: StepKind, bounds: Array, key: Key, neutral: float) -> None:
     step.amount = uniform(key, kind.value, bounds[0], bounds[1])
-    step.kind = kind.value if step.amount != neutral else Step.NONE.value
+    step.kind = kind.value if step.amount != neutral else StepKind.NONE.value
 
 
 @helper
@@ -121,7 +124,7 @@ def _set_warp(
     x, y, m = centre[0] + shift[0], centre[1] + shift[1], step.matrix
     m[0], m[1], m[3], m[4] = d / zoom, -b / zoom, -c / zoom, a / zoom
     m[2], m[5] = centre[0] - m[0] * x - m[1] * y, centre[1] - m[3] * x - m[4] * y
-    step.kind = Step.WARP.value
+    step.kind = StepKind.WARP.value
 
 
 @helper
@@ -169,9 +172,9 @@ def _draw_from_policy(
             step, signed * (135 if wide else 30), origin, 1.0, origin, (width / 2, height / 2)
         )
     elif choice:
-        step.kind = Step.BRIGHTNESS.value + choice - _ROTATE - 1
+        step.kind = StepKind.BRIGHTNESS.value + choice - _ROTATE - 1
         step.amount = 1 + signed * (0.99 if wide else 0.9)
-        if step.kind == Step.POSTERIZE:
+        if step.kind == StepKind.POSTERIZE:
             step.amount = 8 - np.rint(strength * (6 if wide else 4))
-        elif step.kind == Step.SOLARIZE:
+        elif step.kind == StepKind.SOLARIZE:
             step.amount = 255 * (1 - strength)

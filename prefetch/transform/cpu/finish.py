@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from prefetch.native import simd
-from prefetch.native.draws import mix
+from prefetch.native.draws import scramble
 from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed, view
-from prefetch.transform.cpu.write import Output
+from prefetch.transform.cpu.write import Output, itemsize_of
 
 single: Any = np.float32
 
@@ -39,7 +39,7 @@ def _put(sample: int, at: int, value: Any, output: int) -> None:
 @inlined
 def _noise(key: int, number: int) -> Any:
     """Sum four uniform draws, which is close to normal and needs no library's logarithm."""
-    bits = signed(mix(np.uint64(key), number))
+    bits = signed(scramble(np.uint64(key), number))
     total = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48 & 0xFFFF)
     return single(np.int32(total - 131070)) * single(2.6429e-5)
 
@@ -50,14 +50,14 @@ def _finish_as(
 ) -> None:
     channels, height, width = shape
     size = channels * height * width
-    itemsize = 1 if output == Output.UINT8 else 4 if output == Output.FLOAT32 else 2
+    itemsize = itemsize_of(output)
     for i in range(len(rows)):
         _erase(rows[i], blob + i * size * itemsize, shape, last, output)
     for i in range(len(rows) // 2):
         first, second = blob + i * size * itemsize, blob + (len(rows) - 1 - i) * size * itemsize
         own, box = rows[i].weight, rows[i].swapped
         if own != 1:
-            _blend(first, second, 0, size, own, output)
+            _blend(first, second, size, own, output)
         planes, samples = (1, channels) if last else (channels, 1)
         for plane in range(planes):
             for y in range(box[0], box[2]):
@@ -70,9 +70,9 @@ def _finish_as(
 
 
 @inlined
-def _blend(first: int, second: int, start: int, end: int, own: Any, output: int) -> None:
+def _blend(first: int, second: int, size: int, own: Any, output: int) -> None:
     other = single(1) - own
-    for at in range(start, end):
+    for at in range(size):
         a, b = _get(first, at, output), _get(second, at, output)
         _put(first, at, a * own + b * other, output)
         _put(second, at, b * own + a * other, output)

@@ -22,6 +22,7 @@ from prefetch.transform.filters import (
     needed_range,
     rows_go_first,
     tap_count,
+    taps_room,
     weigh_taps,
 )
 
@@ -74,11 +75,6 @@ def _three_sums(
     simd.store(out, 2 * out_gap, simd.sums_as_bytes(third))
 
 
-@inlined
-def _taps_room(axis: Axis) -> int:
-    return aligned(axis.kept * (8 + 2 * tap_count(axis)))
-
-
 @helper
 def _vertical(source: _Pixels, axis: Axis, target: int, work: int) -> _Pixels:
     taps = tap_count(axis)
@@ -109,7 +105,7 @@ def _horizontal(source: _Pixels, axis: Axis, target: int, work: int) -> _Pixels:
     count = weigh_taps(axis, spans, weights)  # one count for all keeps the loop predictable
     out = _laid_out(target, channels, source.rows, axis.kept, 1)
     length, rows = max(source.width * source.samples, _STRIP), max(source.rows, _STRIP)
-    summed = view(work + _taps_room(axis), 3 * out.row_stride * _STRIP, np.uint8)
+    summed = view(work + taps_room(axis), 3 * out.row_stride * _STRIP, np.uint8)
     strip = view(start_of(summed) + len(summed), source.planes * length * _STRIP, np.uint8)
     channel_step = _STRIP if source.samples > 1 else length * _STRIP
     pixel_step, together = source.samples * _STRIP, 3 if channels == 3 else 1
@@ -173,7 +169,7 @@ def _sizes(image: Row, down: Axis, across: Axis) -> tuple[int, int, int, int]:
         _room(channels, down.kept, across.kept),
         _room(channels, rows, width),
         max(_room(channels, down.kept, width), _room(channels, rows, across.kept)),
-        max(_taps_room(down), _taps_room(across) + strips),
+        max(taps_room(down), taps_room(across) + strips),
     )
 
 

@@ -31,6 +31,12 @@ class Output(IntEnum):
     BFLOAT16 = 3
 
 
+@inlined
+def itemsize_of(output: int) -> int:
+    """Return the bytes in an element of a blob."""
+    return 1 if output == Output.UINT8 else 4 if output == Output.FLOAT32 else 2
+
+
 class Constants(NamedTuple):
     """What all samples of a layer share."""
 
@@ -153,7 +159,7 @@ def _normalise(
     if output == Output.UINT8:
         simd.copy_bytes(target, start_of(tile), count)
         return
-    itemsize = 4 if output == Output.FLOAT32 else 2
+    itemsize = itemsize_of(output)
     period = len(factors) - LANES
     i = min(count, -(target // itemsize) % LANES)  # streamed stores must be aligned
     if i:
@@ -203,12 +209,9 @@ def write_samples(
     at = aligned(start_of(arena))
     tiles, mean_tiles = view(at, 2 * size, like.dtype), view(at + 8 * size, 2 * size, np.float32)
     means, factors = view(at + 16 * size, size, np.float32), view(at + 20 * size, size, np.float32)
-    output, channels_last, mean_image = (
-        constants.output,
-        constants.channels_last,
-        constants.mean_image,
-    )
-    itemsize = 1 if output == Output.UINT8 else 4 if output == Output.FLOAT32 else 2
+    output, channels_last = constants.output, constants.channels_last
+    mean_image = constants.mean_image
+    itemsize = itemsize_of(output)
     channels = pattern = 0
     for i in range(len(images)):
         image, plan = images[i], plans[i]
@@ -227,7 +230,8 @@ def write_samples(
             top, left = plan.top - image.top + from_y, plan.left - image.left
             first = _band(image, top, left, rows, plan, like, channels_last, tiles)
             if len(mean_image):
-                top, left, fill = plan.mean_top + from_y, plan.mean_left + 0, constants.mean_fill
+                top, left = plan.mean_top + from_y, signed(plan.mean_left)
+                fill = constants.mean_fill
                 _band(mean_image[0], top, left, rows, plan, fill, channels_last, mean_tiles)
             after, next_y = (i, y + rows) if y + rows < height else (min(i + 1, len(images) - 1), 0)
             for run in range(runs):

@@ -25,8 +25,8 @@ def _import_cupy() -> Any:
         return importlib.import_module("cupy")
     except ImportError as error:
         raise DeviceError(
-            "a GPU needs CuPy: pip install 'caffe-prefetch[cuda12]', or [cuda13] if nvidia-smi "
-            f"shows CUDA 13 ({error})"
+            "a GPU needs CuPy: pip install '.[cuda12]' in a clone of prefetch, or [cuda13] if "
+            f"nvidia-smi shows CUDA 13 ({error})"
         ) from error
 
 

@@ -38,9 +38,8 @@ def _blocks_for(pixels: int) -> int:
 
 def _plain_copy(element: type, output: Output) -> tuple[Constants, Array]:
     zero, one = np.zeros(1, np.float32), np.ones(1, np.float32)
-    return Constants(zero, one, Images.blank(0).rows, zero, output.value, False), np.zeros(
-        1, element
-    )
+    constants = Constants(zero, one, Images.blank(0).rows, zero, output.value, False)
+    return constants, np.zeros(1, element)
 
 
 _COPIES = {

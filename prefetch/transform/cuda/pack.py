@@ -14,6 +14,7 @@ from prefetch.transform.filters import (
     needed_range,
     rows_go_first,
     tap_count,
+    taps_room,
     weigh_taps,
 )
 
@@ -34,7 +35,7 @@ _SAMPLE_BYTES = SAMPLE.itemsize
 
 @inlined
 def _taps_size(axis: Axis) -> int:
-    return aligned(axis.kept * (8 + 2 * tap_count(axis))) if axis.filter != Filter.NONE else 0
+    return taps_room(axis) if axis.filter != Filter.NONE else 0
 
 
 @inlined
