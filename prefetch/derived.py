@@ -123,14 +123,17 @@ def recall(name: str) -> Array | None:
 def remember(name: str, table: Array) -> None:
     """Try to leave a flat int64 table in the folder."""
     path = folder() / f"{name}.table"
+
+    def write() -> None:
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial") as partial:
+            partial.write(np.int64(_checksum(table)).tobytes())
+            partial.write(table.data)
+            partial.flush()
+            path.unlink(missing_ok=True)
+            os.link(partial.name, path)
+
     try:
-        if make_room(table.nbytes + 4096, path):
-            with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial") as partial:
-                partial.write(np.int64(_checksum(table)).tobytes())
-                partial.write(table.data)
-                partial.flush()
-                path.unlink(missing_ok=True)
-                os.link(partial.name, path)
+        make_room(table.nbytes + 4096, path, write)
     except OSError as error:
         log.info("could not keep an index in %s: %s", path.parent, error)
 

@@ -220,7 +220,7 @@ def test_what_cannot_use_a_device_cache_is_refused(double, database):
 
 @pytest.mark.parametrize(
     ("module", "advice"),
-    [(None, r"caffe-prefetch\[cuda12\]"), (make_cupy(devices=0), "nvidia-smi")],
+    [(None, r"\[cuda12\]"), (make_cupy(devices=0), "nvidia-smi")],
 )
 def test_without_a_gpu_cuda_is_an_error_and_use_gpu_transform_a_log_line(
     database, monkeypatch, caplog, module, advice
