@@ -13,6 +13,7 @@ import numba
 import numba.extending
 import numpy as np
 from numba.core import cgutils, types
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.compiler_lock import global_compiler_lock
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
@@ -44,12 +45,23 @@ os.register_at_fork(
 )
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache of a kernel on disk."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        # Numba checks only the kernel's own file, and would miss a change to a helper in another.
+        self._cache_file = IndexDataCacheFile(self.cache_path, self._impl.filename_base, _DIGEST)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Load a kernel without first importing the compiler and SciPy, which takes 0.4 s."""
+        return self._load_overload(sig, target_context)
+
+
 def _entry_point(function: Function, nogil: bool) -> Function:
-    # Numba checks only the kernel's own file, and would miss a change to a helper in another.
-    function.__qualname__ += f"_{_DIGEST}"
     compiled: Any = numba.njit(nogil=nogil, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no writable folder: compile in each process
-        compiled.enable_caching()
+        compiled._cache = _Cache(function)
     return cast("Function", compiled)
 
 

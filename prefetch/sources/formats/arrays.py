@@ -21,6 +21,7 @@ from prefetch.sources.records import Records
 from prefetch.sources.samples.decoding import read_npy
 from prefetch.sources.samples.fields import Form, as_pixels, image_name, label_name, layout_of
 from prefetch.sources.samples.steps import missing
+from prefetch.sources.storage.files import WORTH_ADVISING
 from prefetch.sources.storage.mapped import MappedFile
 
 ACCEPTS = ("image", "stored_layout")
@@ -93,6 +94,11 @@ class ArraySource(Source):
         images.owners.append(pixels)
         if not _point_at_rows(first, pixels.strides[0], len(pixels), rows, images.rows):
             raise IndexError(f"{self.name}: record numbers must lie in 0..{len(self) - 1}")
+        if pixels.flags.c_contiguous and pixels.strides[0] >= WORTH_ADVISING:
+            for file in self._files:
+                if np.may_share_memory(pixels, file.data):
+                    starts = images.rows["address"] - address_of(file.data)
+                    file.expect(np.stack([starts, starts + pixels.strides[0]], axis=1))
         fields = {k: v[indices].astype(self.field_forms[k].dtype) for k, v in self._fields.items()}
         return Records(images, self.read_labels(indices), fields)
 

@@ -95,6 +95,7 @@ class BTree:
             self.data, self._nodes, indices, self._page_size, self._page_header, spans
         ):
             raise IndexError(f"{self._name}: record numbers must lie in 0..{len(self) - 1}")
+        self._file.expect(spans)
         return Fetched(self.data, spans), {}
 
     def _newest_meta(self) -> tuple[int, _Meta]:

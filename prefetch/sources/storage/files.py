@@ -38,7 +38,7 @@ _STATX_BYTES, _SIZE_AT, _MTIME_AT = 256, 40, 112
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # a named pipe must not hang us
 _LONGEST_PATH = 4096
 _AT_ONCE = 16  # reads that the disk is told of before the first is waited for
-_WORTH_ADVISING = 16384
+WORTH_ADVISING = 16384  # bytes
 
 
 class Paths:
@@ -127,6 +127,15 @@ def _stamp_of_open_file(descriptor: int, work: Array) -> int:
     )
 
 
+@kernel
+def read_ahead(descriptor: int, spans: Array) -> None:
+    """Have the disk start on some (start, end) of a file, all at once."""
+    for i in range(len(spans)):
+        start, end = spans[i, 0], spans[i, 1]
+        if end - start >= WORTH_ADVISING:
+            libc.fadvise(descriptor, start, end - start, os.POSIX_FADV_WILLNEED)
+
+
 @helper
 def _full_path(names: _Names, number: int) -> int:
     start, at = names.starts[number], _STATX_BYTES + 8 + names.prefix_size
@@ -191,7 +200,7 @@ def _read_pieces(names: _Names, pieces: Array, data: Array, spans: Array, opened
                     opened[i] = opened[j]
             if opened[i] < 0:
                 opened[i] = _open_checked(names, piece)
-            if piece.size >= _WORTH_ADVISING and not piece.fault:
+            if piece.size >= WORTH_ADVISING and not piece.fault:
                 libc.fadvise(opened[i], piece.offset, piece.size, os.POSIX_FADV_WILLNEED)
         for i in range(count):
             piece = pieces[first + i]

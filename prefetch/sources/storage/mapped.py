@@ -11,7 +11,8 @@ import numpy as np
 
 from prefetch import derived
 from prefetch.errors import SourceError
-from prefetch.sources.storage.files import stamp_now, stamp_of
+from prefetch.native.jit import Array
+from prefetch.sources.storage.files import WORTH_ADVISING, read_ahead, stamp_now, stamp_of
 
 
 class MappedFile:
@@ -26,6 +27,11 @@ class MappedFile:
         self._stamp, self.identity = stamp_of(status), derived.file_identity(status)
         self.map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         self.data = np.frombuffer(self.map, np.uint8)
+
+    def expect(self, spans: Array) -> None:
+        """Start reading some (start, end). Page faults would wait for each, and read around it."""
+        if len(spans) and spans[0, 1] - spans[0, 0] >= WORTH_ADVISING // 4:  # spare small records
+            read_ahead(self._descriptor, spans)
 
     def check(self) -> None:
         """Raise if it has been written to. Touching a page that it lost would raise SIGBUS."""
