@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test fuzz soak gpu format schema clean
+.PHONY: demo test versions benchmark fuzz soak gpu format schema clean
 
 demo: .venv/installed
 	$(BIN)/prefetch demo
@@ -11,6 +11,20 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The tests on another Python, less those that need a framework. With OLDEST=1, every dependency is
+# the oldest that setup.cfg allows: make versions PYTHON=python3.10 OLDEST=1
+OTHER ?= build/versions
+versions:
+	$(PYTHON) -m venv --clear $(OTHER)
+	sed -nE '$(if $(OLDEST),s/^ +([a-z0-9_-]+)(\[.*\])?>=/\1==/p)' setup.cfg > $(OTHER)/pins.txt
+	$(OTHER)/bin/pip install --quiet --editable '.[test]' --constraint $(OTHER)/pins.txt
+	$(OTHER)/bin/pytest --ignore tests/test_frameworks.py --ignore tests/test_examples.py
+
+# Rewrites the first two tables of docs/performance.md, and their charts.
+benchmark: .venv/installed-dev
+	$(BIN)/python benchmarks/compare.py $(DATA) $(PEERS) --publish
+	$(BIN)/python benchmarks/wide.py $(DATA) $(PEERS) --publish
 
 # The long forms of two tests. See docs/reliability.md.
 INPUTS ?= 100000

@@ -1,10 +1,11 @@
 """Time prefetch beside its peers, interleaved, and print the medians as a Markdown table.
 
-    python benchmarks/compare.py DATA PEERS [--rounds 5] [--only train val]
+    python benchmarks/compare.py DATA PEERS [--rounds 5] [--only train val] [--publish]
 
 DATA comes from ../shared/bench/make_datasets.py. PEERS is a folder with an environment for each
 peer, named after it (PEERS/dali/bin/python, ...); peers without one are left out. Every installed
-peer is timed once on each workload, and the two fastest then run in every round.
+peer is timed once on each workload, and the two fastest then run in every round. `--publish` puts
+the table and its chart into docs/performance.md.
 """
 
 import argparse
@@ -15,9 +16,15 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from publish import publish
+
 HERE = Path(__file__).parent
 PEERS_SCRIPT = HERE.parents[1] / "shared" / "bench" / "peers.py"
-PEERS = ("dali", "ffcv", "tfdata", "turboloader", "mindspore", "spdl", "pytorch", "caffe")
+NAMES = {
+    "dali": "DALI", "ffcv": "FFCV", "tfdata": "tf.data", "turboloader": "TurboLoader",
+    "mindspore": "MindSpore", "spdl": "SPDL", "pytorch": "PyTorch", "caffe": "Caffe",
+}  # fmt: skip
+MODES = {"later": "later epochs", "first": "first epoch", "cache": "cache"}
 CANNOT = {"caffe": ("train", "val"), "turboloader": ("val", "jpeg256", "raw256", "small")}
 
 # Our workload and mode, and the peers' workload that it is held against. A cache is compared only
@@ -50,6 +57,7 @@ def main():
     parser.add_argument("--threads", default="2")
     parser.add_argument("--only", nargs="+", help="workloads")
     parser.add_argument("--against", nargs="+", help="WORKLOAD=PEER,PEER: skip the screening")
+    parser.add_argument("--publish", action="store_true")
     args = parser.parse_args()
     common = (args.data, "--threads", args.threads, "--seconds", args.seconds)
     rows = [row for row in ROWS if not args.only or row[0] in args.only]
@@ -63,7 +71,7 @@ def main():
     rivals = {"train_raw": ["ffcv"]}
     rivals |= {w: peers.split(",") for w, peers in (a.split("=") for a in args.against or ())}
     for workload in dict.fromkeys(row[2] for row in rows if row[2] not in rivals):
-        able = [p for p in PEERS if (args.peers / p).exists() and workload not in CANNOT.get(p, ())]
+        able = [p for p in NAMES if (args.peers / p).exists() and workload not in CANNOT.get(p, ())]
         rivals[workload] = sorted(able, key=lambda peer: -time_peer(peer, workload))[:2]
 
     rates = defaultdict(list)
@@ -75,20 +83,26 @@ def main():
                 command = (sys.executable, HERE / "product.py", ours, *common, "--mode", mode)
                 rates[ours, mode].append(rate(*command))
 
-    print(
-        "| Workload | Mode | prefetch | Fastest peer | Ratio | Range of rounds |\n"
-        + "|---" * 6
-        + "|"
-    )
+    report(rows, rivals, rates, args.publish)
+
+
+def report(rows, rivals, rates, publishes):
+    lines = ["| Workload | When | prefetch | Fastest peer | Ratio | Range of rounds |"]
+    lines, bars = [*lines, "|---" * 6 + "|"], []
     for ours, mode, theirs in rows:
         peer = max(rivals[theirs], key=lambda name: statistics.median(rates[theirs, name]))
         mine, other = rates[ours, mode], rates[theirs, peer]
         ratios = [a / b for a, b in zip(mine, other, strict=True)]
-        print(
-            f"| `{ours}` | {mode} | {statistics.median(mine):,.0f} "
-            f"| {peer} `{theirs}` {statistics.median(other):,.0f} "
+        where = {ours: "", "train_raw": ", storing raw pixels"}.get(theirs, f" on `{theirs}`")
+        lines.append(
+            f"| `{ours}` | {MODES[mode]} | {statistics.median(mine):,.0f} "
+            f"| {NAMES[peer]}{where}: {statistics.median(other):,.0f} "
             f"| **{statistics.median(ratios):.2f}x** | {min(ratios):.2f} to {max(ratios):.2f} |"
         )
+        bars.append((f"{ours}, {MODES[mode]}", statistics.median(ratios)))
+    print(table := "\n".join(lines))
+    if publishes:
+        publish("Against other loaders", table, "headline.svg", bars)
 
 
 if __name__ == "__main__":

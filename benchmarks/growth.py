@@ -46,12 +46,12 @@ def measure(warm_up, path, shard_window):
     with DataLayer(path, 256, **settings) as layer:
         layer.forward()
         opening, waits = time.perf_counter() - start, []
-        for epoch in range(10):
+        for epoch in range(5):
             layer.load_state_dict(
-                layer.state_dict() | {"epoch": 2 * epoch, "position": len(layer.source) - 256 * 200}
+                layer.state_dict() | {"epoch": 2 * epoch, "position": len(layer.source) - 256 * 150}
             )
             for _ in layer:
-                time.sleep(0.0005)
+                time.sleep(0.002)  # a consumer that the layer can keep up with
             start = time.perf_counter()
             next(iter(layer))
             waits.append(time.perf_counter() - start)

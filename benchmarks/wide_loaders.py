@@ -32,7 +32,7 @@ def files_in(path):
 
 
 def prefetch(row, path):
-    from prefetch import DataLayer, Transform
+    from prefetch import DataLayer, Transform, tools
 
     geometry = {
         "train": {"random_resized_crop": row.side, "mirror": True},
@@ -42,6 +42,10 @@ def prefetch(row, path):
     fields = {**geometry, **AUGMENTATIONS.get(row.augment, {})}
     if row.dtype != "uint8":
         fields["mean_value"], fields["std_value"] = statistics(row, path)
+    if row.mean_file:
+        del fields["mean_value"]
+        fields["mean_file"] = path.with_suffix(".binaryproto")
+        tools.save_mean(tools.compute_mean(path), fields["mean_file"])
     settings = {"dtype": row.dtype, "layout": row.layout, "threads": 2}
     settings["phase"] = "TEST" if row.geometry == "val" else "TRAIN"
     if row.interface == "prototxt":

@@ -1,4 +1,4 @@
-"""The rows of the wide benchmark, and the datasets that they read. Nothing was tuned on these."""
+"""The rows of the wide benchmark, and the datasets that they read."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,8 @@ class Row(NamedTuple):
     layout: str = "NCHW"
     augment: str = ""
     interface: str = "python"
+    mean_file: bool = False  # peers subtract a value for each channel all the same
+    patience: int = 1  # how many times longer to measure
 
 
 AUGMENTATIONS = {
@@ -45,12 +47,13 @@ ROWS = {
     "PNG photographs": Row("png"),
     "WebP photographs": Row("webp"),
     "progressive JPEG": Row("progressive"),
-    "12 megapixels": Row("camera", batch=4),
-    "12 megapixels, validation": Row("camera", "val", batch=4),
+    "12 megapixels": Row("camera", batch=4, patience=3),
+    "12 megapixels, validation": Row("camera", "val", batch=4, patience=3),
     **{
         f"128x128 raw, {d}": Row("raw128.npy", "crop", 128, dtype=d)
         for d in ("float16", "bfloat16", "uint8")
     },
+    "128x128 raw, mean file": Row("raw128.npy", "crop", 128, mean_file=True),
     "128x128 raw, NHWC": Row("raw128.npy", "crop", 128, layout="NHWC"),
     **{
         f"128x128 raw, {i}": Row("raw128.npy", "crop", 128, interface=i)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import io
 import json
 import logging
@@ -29,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="prefetch: %(message)s", level=logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a key may be a name in any encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # a last collection of Numba's objects would take 0.15 s
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that tools tidy up
     try:
         return int(options.command(options) or 0)

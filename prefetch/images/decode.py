@@ -35,13 +35,23 @@ class Decoder:
 
     def decode_file(self, contents: bytes, channels: int, apply_exif: bool = False) -> Array:
         """Return a whole image as (channels, height, width), or raise ValueError with the cause."""
+        return self._decode_alone(contents, channels, apply_exif, whole=True).pixels(0)
+
+    def check_file(self, contents: bytes) -> None:
+        """Raise as `decode_file` would. Damage shows whatever the window, so one pixel will do."""
+        self._decode_alone(contents, 3, apply_exif=False, whole=False)
+
+    def _decode_alone(self, data: bytes, channels: int, apply_exif: bool, whole: bool) -> Images:
         images = Images.blank(1)
-        images.put_file(0, contents)
+        images.put_file(0, data)
         probe(images, apply_exif)
-        self.decode(images, whole_windows(images, channels), np.zeros(1, np.int64))
+        windows = whole_windows(images, channels)
+        if not whole:
+            windows["height"] = windows["width"] = 1
+        self.decode(images, windows, np.zeros(1, np.int64))
         if images.failures:
             raise ValueError(images.failures[0])
-        return images.pixels(0)
+        return images
 
 
 @brief_kernel

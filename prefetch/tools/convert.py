@@ -140,45 +140,59 @@ class _Converter:
     def _datum(
         self, images: Images, row: int, suffix: str
     ) -> tuple[dict[str, object], tuple[int, ...]]:
-        import cv2
-
         settings, image = self._settings, images.rows[row]
         contents = images.file(row).tobytes() if image["kind"] >= Kind.ENCODED else b""
-        if contents:
-            planes = self._decoder.decode_file(
-                contents, 1 if settings.gray else 3, settings.apply_exif
-            )
-        else:
-            planes = _as_caffe_has_them(images.pixels(row), Order(image["order"]), settings)
-        pixels = planes.transpose(1, 2, 0)
-        if settings.size[0]:
-            pixels = np.atleast_3d(cv2.resize(np.ascontiguousarray(pixels), settings.size[::-1]))
-        height, width, channels = pixels.shape
-        shape = (channels, height, width)
-        if not settings.encoded:
-            planar = pixels.transpose(2, 0, 1).ravel()
-            values = (
-                {"data": planar.tobytes()}
-                if planar.itemsize == 1
-                else {"float_data": planar.tolist()}
-            )
-            return {"channels": channels, "height": height, "width": width, **values}, shape
         if suffix.lower() not in IMAGE_SUFFIXES:
             suffix = "jpg" if image["kind"] == Kind.JPEG else "png"
         own, wanted = (
             name.lower().lstrip(".").replace("jpeg", "jpg")
             for name in (suffix, settings.encode_type or suffix)
         )
-        if not contents or settings.size[0] or own != wanted or image["orientation"] > 1:
-            contents = b""
-            with suppress(cv2.error):
-                done, encoded = cv2.imencode(f".{wanted}", np.ascontiguousarray(pixels))
-                contents = encoded.tobytes() if done and pixels.itemsize == 1 else b""
-            if not contents:
-                raise ValueError(
-                    f"{channels}x{height}x{width} {pixels.dtype} cannot be stored as {wanted}"
-                )
-        return {"data": contents}, shape
+        is_changed = settings.size[0] or own != wanted or image["orientation"] > 1
+        if contents and settings.encoded and not is_changed:
+            shape = (1 if settings.gray else 3, int(image["height"]), int(image["width"]))
+            self._decoder.check_file(contents)
+            return {"data": contents}, shape
+        if contents:
+            planes = self._decoder.decode_file(
+                contents, 1 if settings.gray else 3, settings.apply_exif
+            )
+        else:
+            planes = _as_caffe_has_them(images.pixels(row), Order(image["order"]), settings)
+        if settings.size[0]:
+            planes = _resized(planes, settings.size)
+        if settings.encoded:
+            return {"data": _encoded(planes, wanted)}, planes.shape
+        sides = dict(zip(("channels", "height", "width"), planes.shape, strict=True))
+        if planes.dtype == np.uint8:
+            return {**sides, "data": _planar_bytes(planes)}, planes.shape
+        return {**sides, "float_data": planes.ravel().tolist()}, planes.shape
+
+
+def _resized(planes: Array, size: tuple[int, int]) -> Array:
+    import cv2
+
+    pixels = cv2.resize(np.ascontiguousarray(planes.transpose(1, 2, 0)), size[::-1])
+    return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+
+def _planar_bytes(planes: Array) -> bytes:
+    import cv2
+
+    pixels = planes.transpose(1, 2, 0)  # OpenCV separates channels much faster than NumPy does
+    parts = cv2.split(pixels) if pixels.flags.c_contiguous else [planes]
+    return b"".join(part.tobytes() for part in parts)
+
+
+def _encoded(planes: Array, suffix: str) -> bytes:
+    import cv2
+
+    with suppress(cv2.error):
+        done, encoded = cv2.imencode(f".{suffix}", np.ascontiguousarray(planes.transpose(1, 2, 0)))
+        if done and planes.dtype == np.uint8:
+            return encoded.tobytes()
+    shape = "x".join(map(str, planes.shape))
+    raise ValueError(f"{shape} {planes.dtype} cannot be stored as {suffix}")
 
 
 def _whole(label: float) -> int:
