@@ -16,6 +16,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_each_example_runs(name, jpegs, jpeg_database, tmp_path, monkeypatch):
+    if "torch" in EXAMPLES[name]:
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "configs", "configs")
     for database in ("train_lmdb", "imagenet_train_lmdb"):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import socket
 import weakref
 
 from prefetch import derived
+
+_CLOSE_ON_EXEC = 1
 
 
 def private_memory(size: int) -> mmap.mmap:
@@ -19,19 +22,25 @@ def private_memory(size: int) -> mmap.mmap:
     return memory
 
 
+def _memfd(name: str) -> int:
+    """Conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
+
+
 def shared_memory(name: str, size: int) -> mmap.mmap:
     """Join the memory of this name, whatever its size, or create it; else raise OSError.
 
     It is a memfd, which unlike /dev/shm has no small limit in containers and cannot be left
     behind. Its creator publishes a link to its own descriptor in the cache folder.
     """
-    if not hasattr(os, "memfd_create"):
-        raise OSError("this system has no memfd")
     link = derived.folder() / f"{derived.fingerprint(name, socket.gethostname())}.memory"
     link.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     for _ in range(3):
         with contextlib.ExitStack() as cleanup:
-            descriptor = os.memfd_create(name)
+            descriptor = _memfd(name)
             cleanup.callback(os.close, descriptor)
             os.ftruncate(descriptor, size)
             with contextlib.suppress(FileExistsError):

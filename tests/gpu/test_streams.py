@@ -76,7 +76,9 @@ def test_no_stream_reads_too_early_or_is_overwritten(double, database, torch_str
 )
 def test_the_double_notices_each_missing_wait(double, database, torch_stream, lagging, ignore):
     double.world.ignore = ignore
-    assert not trains_correctly(double, database, torch_stream, True, lagging)
+    # One thread may happen to take every slice of a run, and then has nothing to wait for.
+    runs = (trains_correctly(double, database, torch_stream, True, lagging) for _ in range(30))
+    assert not all(runs)
 
 
 def test_the_double_notices_a_pinned_slot_that_is_refilled_too_soon(double, pixels):

@@ -56,6 +56,7 @@ PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
 PNG = save_image(PIXELS, "PNG")
 OUT_OF_BOUNDS = "index is out of bounds"  # as Numba words it
 TARGETS = {}
+byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds  # NumPy 2 moved it
 
 
 def target(function):
@@ -96,7 +97,7 @@ def owned(owners):
         if isinstance(owner, list):
             yield from owned(owner)
         else:
-            yield np.lib.array_utils.byte_bounds(owner)
+            yield byte_bounds(owner)
 
 
 def check_rows(images):
@@ -105,7 +106,7 @@ def check_rows(images):
     bounds = list(owned(images.owners))
     for row in np.flatnonzero(images.rows["kind"]).tolist():
         is_file = images.rows["kind"][row] >= Kind.ENCODED
-        low, high = np.lib.array_utils.byte_bounds((images.file if is_file else images.pixels)(row))
+        low, high = byte_bounds((images.file if is_file else images.pixels)(row))
         assert low == high or any(start <= low < high <= end for start, end in bounds)
     return not images.failures
 

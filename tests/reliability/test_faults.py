@@ -96,7 +96,11 @@ def test_a_troubled_cache_folder_changes_nothing(tmp_path, jpegs, monkeypatch, f
 def command(*words):
     arguments = [sys.executable, *map(str, words)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(arguments, env={**os.environ, "PYTHONPATH": str(ROOT)}, **pipes)
+    # A shell's background job ignores SIGINT, and its children would too.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(arguments, env={**os.environ, "PYTHONPATH": str(ROOT)}, **pipes)
+    signal.signal(signal.SIGINT, before)
+    return process
 
 
 @pytest.fixture
