@@ -56,6 +56,7 @@ class Workers:
         self._name, self._parsers, self._deadline = name, 0, math.inf
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._queues: list[Queue] = []  # replaced, never changed, so that it can be read unlocked
+        self._owned: list[Queue] = []  # those too that an interrupt kept out of the other list
         self._turns, self._numbers = itertools.count(), itertools.count()
         self._lock = threading.Lock()
         self._stopping = False
@@ -71,16 +72,19 @@ class Workers:
             self._start("parser", self._run_parser)
             self._parsers += 1
         while self._parsers > parsers:
+            self._parsers -= 1  # first, so that an interrupt leaves one too many, never too few
             self._jobs.put(None)
-            self._parsers -= 1
         while len(self._queues) < transformers:
             queue: Queue = SimpleQueue()
+            self._owned.append(queue)
             self._start("transformer", partial(self._run_transformer, self._make_fill(), queue))
             self._queues = [*self._queues, queue]
         with self._lock:
-            for queue in self._queues[transformers:]:
-                queue.put(None)
             self._queues = self._queues[:transformers]
+        for queue in self._owned:
+            if queue not in self._queues:
+                queue.put(None)
+        self._owned = list(self._queues)
         if self._stopping:  # closed from another thread meanwhile
             self.stop()
 
@@ -112,9 +116,8 @@ class Workers:
     def stop(self) -> None:
         """Tell the threads to end. Takes no lock, so a finaliser may call it."""
         self._stopping = True
-        for _ in range(self._parsers):
-            self._jobs.put(None)
-        for queue in self._queues:
+        self._jobs.put(None)  # each parser passes it on
+        for queue in self._owned:
             queue.put(None)
 
     def join(self) -> None:
@@ -135,6 +138,8 @@ class Workers:
         while job := self._jobs.get():
             self._attempt(job, partial(self._deal, job))
             del job  # or its blobs would stay out of the pool while this thread sleeps
+        if self._stopping:
+            self._jobs.put(None)
         gil.restore(after_hold=not self._stopping)
 
     def _deal(self, job: Job) -> None:

@@ -1,3 +1,4 @@
+import gc
 import gzip
 import os
 import pickle
@@ -26,7 +27,16 @@ from prefetch import (
 )
 from tests.sources import writers
 from tests.sources.writers import write
-from tests.support import ROOT, Memory, eventually, raw_datum, run_python, stream, write_lmdb
+from tests.support import (
+    ROOT,
+    Memory,
+    engine_threads,
+    eventually,
+    raw_datum,
+    run_python,
+    stream,
+    write_lmdb,
+)
 
 KINDS = {
     "lmdb": lambda path, x: (write_lmdb(path, (raw_datum(each) for each in x), subdir=False)),
@@ -195,6 +205,7 @@ def test_an_interrupt_at_any_moment_leaves_the_layer_usable(database, pixels):
         time.sleep(0.05)
         signal.signal(signal.SIGPROF, previous)
     assert count > 10
+    assert eventually(lambda: gc.collect() is None or not engine_threads())
 
 
 def test_a_stall_is_reported_with_its_stage_and_record(pixels, monkeypatch, caplog):
