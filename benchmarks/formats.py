@@ -1,6 +1,6 @@
 """Time each storage format beside LMDB, and beside webdataset and tf.data on the same files.
 
-    python benchmarks/formats.py DATA PEERS [--only train small indexing] [--rounds 5]
+    python benchmarks/formats.py DATA PEERS [--only train small indexing] [--rounds 11]
 
 The files are written once, into DATA/formats. PEERS is as for compare.py; its `pytorch` environment
 needs webdataset.
@@ -15,12 +15,11 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 from compare import HERE, rate
-from product import WORKLOADS, images_per_second, warm_up
+from product import WORKLOADS, steady_rate, warm_up
 
 from prefetch import DataLayer, open_source
 
@@ -51,28 +50,26 @@ def datasets(data, workload):
 
 
 def throughput(args, workload):
-    sources, rates = datasets(args.data, workload), defaultdict(list)
-    _, batch_size, transform, _ = WORKLOADS[workload]
+    sources, (_, batch_size, transform, _) = datasets(args.data, workload), WORKLOADS[workload]
     peers = {"tar": ("pytorch", "webdataset"), "tfrecord": ("tfdata", "tf.data")}
-    for round_ in range(args.rounds):
-        for name, source in sources.items():
-            for ours in ("lmdb", name) if name != "lmdb" else ():  # next to each other in time
-                with DataLayer(
-                    sources[ours], batch_size, transform, threads=2, stored_order="RGB"
-                ) as layer:
-                    if not round_ and (ours == name or not rates):
-                        warm_up(layer)
-                    images_per_second(layer, 0.3)
-                    rates[name, ours].append(images_per_second(layer, args.seconds))
-            if workload == "small" and name in peers:
-                python = args.peers / peers[name][0] / "bin/python"
-                rates[name, "peer"].append(rate(python, HERE / "format_peers.py", name, source))
+
+    def warm_layer(source):
+        layer = DataLayer(source, batch_size, transform, threads=2, stored_order="RGB")
+        warm_up(layer)
+        return layer
+
     print(f"\n| `{workload}` from | Images/s | Against LMDB | Against a peer |\n|---|---|---|---|")
-    for name in (name for name in sources if name != "lmdb"):
-        ours = rates[name, name]
-        lmdb, peer = (np.divide(ours, rates[name, other] or np.nan) for other in ("lmdb", "peer"))
-        versus = f"{np.median(peer):.1f}x {peers[name][1]}" if rates[name, "peer"] else ""
-        print(f"| {name} | {statistics.median(ours):,.0f} | {np.median(lmdb):.2f} | {versus} |")
+    lmdb = warm_layer(sources.pop("lmdb"))
+    for name, source in sources.items():
+        with warm_layer(source) as layer:  # short turns, as the machine's speed drifts
+            turns = [steady_rate(x, args.seconds) for x in (layer, lmdb) * args.rounds]
+        ours, versus = statistics.median(turns[::2]), ""
+        if workload == "small" and name in peers:
+            command = args.peers / peers[name][0] / "bin/python", HERE / "format_peers.py"
+            theirs = max(rate(*command, name, source) for _ in range(2))
+            versus = f"{ours / theirs:.1f}x {peers[name][1]}"
+        against_lmdb = np.median(np.divide(turns[::2], turns[1::2]))
+        print(f"| {name} | {ours:,.0f} | {against_lmdb:.2f} | {versus} |", flush=True)
 
 
 def indexing(args):
@@ -122,8 +119,8 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("peers", type=Path)
     parser.add_argument("--only", nargs="+", default=["train", "small", "indexing"])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.5)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=0.4)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as empty:
         os.environ["PREFETCH_CACHE_DIR"] = empty

@@ -51,6 +51,13 @@ def images_per_second(layer, seconds):
     return images / (time.perf_counter() - start)
 
 
+def steady_rate(layer, seconds):
+    images_per_second(layer, 0.15)  # what was prefetched meanwhile does not count
+    found = images_per_second(layer, seconds)
+    time.sleep(0.15)  # it fills its queue
+    return found
+
+
 def first_epoch(workload, data, **settings):
     """Count from construction, in a process that has loaded no kernel yet."""
     start = time.perf_counter()

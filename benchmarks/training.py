@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from compare import HERE, rate
-from product import WORKLOADS, images_per_second, warm_up
+from product import WORKLOADS, steady_rate, warm_up
 
 from prefetch import DataLayer, recipes
 
@@ -46,13 +46,6 @@ def torch(args):
             warm_up(layer)
             timers = [lambda each=each: steady_rate(each, 0.5) for each in (loader, layer)]
             print(f"{name}, Loader and DataLayer:", ratio(*timers, 8 * args.rounds))
-
-
-def steady_rate(layer, seconds):
-    images_per_second(layer, 0.15)  # what was prefetched meanwhile does not count
-    found = images_per_second(layer, seconds)
-    time.sleep(0.15)
-    return found
 
 
 def recipe(args):
