@@ -49,7 +49,7 @@ class Samples:
             self.fields[name][row] = values[0]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Step:
     """One batch of a job."""
 
@@ -59,7 +59,7 @@ class Step:
     fields: dict[str, Array] = field(init=False)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Job:
     """A parser fills in the samples and blobs; transformers then fill the blobs, a slice each."""
 

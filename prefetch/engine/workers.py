@@ -55,7 +55,7 @@ class Workers:
         self._parse, self._make_fill, self._bind_thread = parse, make_fill, bind_thread
         self._name, self._parsers, self._deadline = name, 0, math.inf
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
-        self._queues: list[Queue] = []  # replaced, never changed, so that it can be read unlocked
+        self._queues: list[Queue] = []  # replaced under the lock; never changed in place
         self._owned: list[Queue] = []  # those too that an interrupt kept out of the other list
         self._turns, self._numbers = itertools.count(), itertools.count()
         self._lock = threading.Lock()
@@ -78,7 +78,8 @@ class Workers:
             queue: Queue = SimpleQueue()
             self._owned.append(queue)
             self._start("transformer", partial(self._run_transformer, self._make_fill(), queue))
-            self._queues = [*self._queues, queue]
+            with self._lock:
+                self._queues = [*self._queues, queue]
         with self._lock:
             self._queues = self._queues[:transformers]
         for queue in self._owned:
@@ -145,9 +146,9 @@ class Workers:
     def _deal(self, job: Job) -> None:
         slices = self._parse(job)
         with self._lock:
-            job.unfinished += len(slices)
             for rows in slices:
                 self._queues[next(self._turns) % len(self._queues)].put((job, rows))
+                job.unfinished += 1  # afterwards, so that no error leaves a count without a task
 
     def _run_transformer(self, fill: Fill, queue: Queue) -> None:
         while task := self._next_task(queue):
@@ -173,16 +174,16 @@ class Workers:
         if self._stopping:
             return
         if not job.cancelled:
-            clock = gil.read_clock(self.consumer_waited())
             try:
+                clock = gil.read_clock(self.consumer_waited())
                 self._bind_thread()
                 background.stop_when(lambda: self._stopping or job.cancelled)
                 work()
+                gil.report_work(clock, gil.read_clock(self.consumer_waited()))
             except BaseException as error:  # handed to the consumer
                 job.error = job.error or error
             background.stop_when(background.never)  # or these would keep the job
             activity.end()
-            gil.report_work(clock, gil.read_clock(self.consumer_waited()))
         with self._lock:
             job.unfinished -= 1
             if not job.unfinished:

@@ -1,0 +1,105 @@
+"""Threads change over between any two instructions here, so that rare races become common."""
+
+import contextlib
+import random
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import prefetch
+from prefetch import DataLayer, Transform
+from prefetch.engine import workers
+from prefetch.engine.job import Job
+from prefetch.engine.sizing import Counts
+from tests.support import Memory, engine_threads, eventually, photo, save_image, stream
+
+
+@contextlib.contextmanager
+def switching_anywhere(path, share, seed):
+    """Pause after a share of the instructions of the source files under a path."""
+    chance = random.Random(seed).random
+
+    def step(frame, event, argument):
+        if chance() < share:
+            time.sleep(chance() * 3e-4)
+        return step
+
+    def enter(frame, event, argument):
+        frame.f_trace_opcodes = frame.f_code.co_filename.startswith(path)
+        return step if frame.f_trace_opcodes else None
+
+    earlier = sys.gettrace(), threading.gettrace()
+    sys.settrace(enter)
+    threading.settrace(enter)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier[0])
+        threading.settrace(earlier[1])
+
+
+class Tally:
+    """Stands in for a transformer, and notes the rows that it is given."""
+
+    def __call__(self, job, rows):
+        job.steps.append(rows.start)
+
+    def finish(self):
+        pass
+
+
+def submit(team):
+    team.submit(job := Job(None, 1, None, endless=True, pad=False, urgent=False))
+    return job
+
+
+def test_each_slice_is_filled_once_while_threads_come_and_go():
+    draw, slices = random.Random(0).randint, [slice(row, row + 1) for row in range(12)]
+    with switching_anywhere(workers.__file__, 0.05, 0):
+        team = workers.Workers("rows", lambda job: slices, Tally, lambda: None)
+        team.resize(1, 1)
+        for _ in range(40):
+            jobs = [submit(team) for _ in range(3)]
+            team.resize(draw(1, 3), 1)
+            team.resize(draw(1, 3), draw(2, 8))
+            for job in jobs:
+                assert job.signal.acquire(timeout=20), job.error
+                assert (job.error, sorted(job.steps)) == (None, list(range(12)))
+        team.join()
+    assert eventually(lambda: not engine_threads())
+
+
+@pytest.mark.parametrize("step", ["read_clock", "report_work"])
+def test_a_fault_in_the_engine_itself_reaches_the_consumer(pixels, monkeypatch, step):
+    def fail(*_):
+        raise MemoryError(step)
+
+    with DataLayer(Memory(pixels), 4) as layer:
+        layer.forward()
+        with monkeypatch.context() as patch:
+            patch.setattr(workers.gil, step, fail)
+            layer.set_epoch(5)
+            with pytest.raises(MemoryError, match=step):
+                layer.forward()
+        assert len(layer.forward().data) == 4
+
+
+@pytest.mark.parametrize(("seed", "cache"), [(0, False), (1, True), (2, 300_000)])
+def test_a_whole_layer_gives_the_same_batches(seed, cache):
+    chance, rng = random.Random(seed), np.random.default_rng(seed)
+    files = [b"bad" if n % 13 == 5 else save_image(photo(rng, 160, 200)) for n in range(30)]
+    transform, settings = Transform(random_resized_crop=24, mirror=True), {"on_error": "skip"}
+    expected = stream(Memory(files), 7, transform, 30, threads=1, **settings)[0]
+    source, found = Memory(files, fingerprint=f"races {seed}"), []
+    with (
+        switching_anywhere(prefetch.__path__[0], 0.003, seed),
+        DataLayer(source, 7, transform, cache=cache, threads=2, **settings) as layer,
+    ):
+        layer._pipeline._assembler._batch_bytes = 1 << 24  # many short jobs
+        for _ in range(30):
+            layer._pipeline._tuner.counts = Counts(*(chance.randint(1, n) for n in (4, 8, 4)))
+            found.append(layer.forward().data.copy())
+    assert np.array_equal(np.concatenate(found), expected)
