@@ -56,7 +56,7 @@ def serve(python, loader, root, seconds):
 
 
 def loader_rows(args, is_wanted):
-    root = write_datasets(args.data)
+    root = args.data / "wide"
     ours = serve(sys.executable, "prefetch", root, args.seconds)
     peers = {
         NAMES[peer]: serve(args.peers / peer / "bin/python", peer, root, args.seconds)
@@ -97,6 +97,7 @@ def main():
     def is_wanted(name):
         return any(part in name for part in args.only)
 
+    write_datasets(args.data)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["PREFETCH_CACHE_DIR"] = f"{scratch}/cache"
         for rows in (command_rows(args, is_wanted, Path(scratch)), loader_rows(args, is_wanted)):

@@ -63,6 +63,7 @@ def races(data, peers, scratch):
         "mean of 256x256 raw": mean("raw256_lmdb"),
         "mean of 256x256 JPEG": mean("jpeg256_lmdb"),
         "mean of 32x32 raw": mean("small_lmdb"),
+        "mean of 32x32 raw, a million": mean("wide/million_lmdb"),
         **{name: Race([*prefetch, name, photographs]) for name in ("info", "check", "index")},
         "preview": Race([*prefetch, "preview", photographs, *picture]),
     }

@@ -65,12 +65,18 @@ ROWS = {
 
 def write_datasets(data):
     """Make the datasets in DATA/wide from those that are in DATA."""
+    import lmdb
     from PIL import Image
 
     root = Path(data, "wide")
     if (root / "done").exists():
-        return root
+        return
     root.mkdir(exist_ok=True)
+    with lmdb.open(f"{data}/small_lmdb", readonly=True, lock=False) as env, env.begin() as txn:
+        records = list(txn.cursor().iternext(keys=False))
+    with lmdb.open(f"{root}/million_lmdb", map_size=1 << 33) as env, env.begin(write=True) as txn:
+        pairs = ((b"%08d" % n, records[n % len(records)]) for n in range(1_000_000))
+        txn.cursor().putmulti(pairs, append=True)
     paths = sorted(Path(data, "folder").glob("*/*.jpg"), key=lambda path: path.name)[:200]
     photos = [Image.open(path).convert("RGB") for path in paths]
 
@@ -102,4 +108,3 @@ def write_datasets(data):
             for copy in range(1, copies):
                 first.with_name(f"{number}-{copy}.{suffix}").write_bytes(first.read_bytes())
     (root / "done").touch()
-    return root

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent import futures
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from prefetch.errors import PrefetchError
 
 Result = TypeVar("Result")
+Member = TypeVar("Member")
 
 _POLL_SECONDS = 0.1
 _PATIENT_SECONDS, _HASTY_SECONDS = 5.0, 0.3
@@ -126,3 +128,22 @@ class ProcessLock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLock, ()
+
+
+class LiveSet(Generic[Member]):
+    """A weak set that one thread may iterate over while another changes it, unlike `WeakSet`."""
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[Member]] = set()
+
+    def add(self, member: Member) -> None:
+        """Hold a member for as long as something else does."""
+        self._references.add(weakref.ref(member, self._references.discard))
+
+    def discard(self, member: Member) -> None:
+        """Forget a member."""
+        self._references.discard(weakref.ref(member))
+
+    def __iter__(self) -> Iterator[Member]:
+        members = (reference() for reference in self._references.copy())
+        return (member for member in members if member is not None)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import math
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 from prefetch import machine
+from prefetch.background import LiveSet
 from prefetch.config.spec import LayerSpec
 from prefetch.engine.resources import Resources
 from prefetch.engine.sizing import Fixed, Load, Memory, decide, starting_counts
@@ -36,7 +36,7 @@ class _Reading(NamedTuple):
 class Tuner:
     """The counts of one layer. It runs on the consumer's thread, between batches."""
 
-    _live: ClassVar[weakref.WeakSet[Tuner]] = weakref.WeakSet()
+    _live: ClassVar[LiveSet[Tuner]] = LiveSet()
 
     def __init__(
         self,

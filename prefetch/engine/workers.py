@@ -15,7 +15,6 @@ import math
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -190,14 +189,14 @@ class Workers:
                 job.signal.release()
 
 
-_running: weakref.WeakSet[Workers] = weakref.WeakSet()
+_running = background.LiveSet[Workers]()
 
 
 @atexit.register
 def _join_all() -> None:
     """Keep kernels from running on while the interpreter frees their memory."""
-    for workers in list(_running):
+    for workers in _running:
         workers.stop()
-    for workers in list(_running):
+    for workers in _running:
         if workers.process == os.getpid():
             workers.join()

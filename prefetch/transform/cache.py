@@ -7,12 +7,12 @@ likelier to be needed than another. Threads and ranks add to it with atomic oper
 from __future__ import annotations
 
 import logging
-import weakref
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from prefetch import machine
+from prefetch.background import LiveSet
 from prefetch.errors import ConfigError
 from prefetch.images.decode import Decoder
 from prefetch.images.table import WINDOW, Images, Kind, set_planes
@@ -50,7 +50,7 @@ class Rules(NamedTuple):
 class PixelCache:
     """Kept pixels in host or device memory, and the table that says which they are."""
 
-    _on_host: ClassVar[weakref.WeakSet[PixelCache]] = weakref.WeakSet()
+    _on_host: ClassVar[LiveSet[PixelCache]] = LiveSet()
 
     def __init__(
         self, table: Array, arena: Slot, fixed_resize: bool, train: bool, on_device: bool

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from prefetch.background import LiveSet
 
 _SLACK = 1 << 20  # a kept batch holds its whole slot, so a small one gets no slot much larger
 _MOST_PASSES = 64
@@ -51,7 +52,7 @@ class Pool:
         reuses: bool = True,
     ) -> None:
         self._new_slot, self._fence, self._reuses = new_slot, fence, reuses
-        self._slots: list[weakref.ref[Slot]] = []
+        self._slots = LiveSet[Slot]()
         self._idle: deque[Slot] = deque()
         self.most_idle = 0
 
@@ -67,7 +68,7 @@ class Pool:
                 if slot.passed_over < _MOST_PASSES and len(self._idle) < self.most_idle:
                     self._idle.append(slot)  # it may suit another view
         slot = self._new_slot(size)
-        self._slots.append(weakref.ref(slot, self._slots.remove))
+        self._slots.add(slot)
         return Lease(slot, self)
 
     def take_back(self, slot: Slot) -> None:
@@ -84,4 +85,4 @@ class Pool:
 
     def held(self) -> int:
         """Return the bytes of all slots, lent or idle."""
-        return sum(slot.size for reference in list(self._slots) if (slot := reference()))
+        return sum(slot.size for slot in self._slots)

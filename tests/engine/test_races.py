@@ -1,25 +1,28 @@
 """Threads change over between any two instructions here, so that rare races become common."""
 
 import contextlib
+import inspect
 import random
 import sys
 import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import prefetch
-from prefetch import DataLayer, Transform
-from prefetch.engine import workers
+from prefetch import DataLayer, Transform, background
+from prefetch.engine import tuner, workers
 from prefetch.engine.job import Job
 from prefetch.engine.sizing import Counts
 from tests.support import Memory, engine_threads, eventually, photo, save_image, stream
 
 
 @contextlib.contextmanager
-def switching_anywhere(path, share, seed):
-    """Pause after a share of the instructions of the source files under a path."""
+def switching_anywhere(paths, share, seed):
+    """Pause after a share of the instructions of the source files under some paths."""
     chance = random.Random(seed).random
 
     def step(frame, event, argument):
@@ -28,7 +31,7 @@ def switching_anywhere(path, share, seed):
         return step
 
     def enter(frame, event, argument):
-        frame.f_trace_opcodes = frame.f_code.co_filename.startswith(path)
+        frame.f_trace_opcodes = frame.f_code.co_filename.startswith(paths)
         return step if frame.f_trace_opcodes else None
 
     earlier = sys.gettrace(), threading.gettrace()
@@ -103,3 +106,14 @@ def test_a_whole_layer_gives_the_same_batches(seed, cache):
             layer._pipeline._tuner.counts = Counts(*(chance.randint(1, n) for n in (4, 8, 4)))
             found.append(layer.forward().data.copy())
     assert np.array_equal(np.concatenate(found), expected)
+
+
+def test_layers_on_different_threads_do_not_trip_each_other(pixels, monkeypatch):
+    monkeypatch.setattr(tuner, "_WINDOW_SECONDS", 0)
+    monkeypatch.setattr(tuner, "_MEMORY_SECONDS", 0)  # each review looks at all live layers
+    monkeypatch.setattr("prefetch.engine.assembly._MOST_STEPS_PER_JOB", 1)
+    expected = stream(Memory(pixels), 4, steps=8)[0]
+    paths = tuner.__file__, background.__file__, inspect.getfile(weakref.WeakSet)
+    with switching_anywhere(paths, 0.03, 0), ThreadPoolExecutor(4) as pool:
+        runs = [pool.submit(stream, Memory(pixels), 4, steps=8, cache=True) for _ in range(40)]
+        assert all(np.array_equal(run.result()[0], expected) for run in runs)
