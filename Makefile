@@ -1,15 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests start many processes, and each would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test versions benchmark fuzz soak gpu format schema clean
+.PHONY: demo test lint pytest versions benchmark fuzz soak gpu format schema clean
 
 demo: .venv/installed
 	$(BIN)/prefetch demo
 
 test: .venv/installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The tests on another Python, less those that need a framework. With OLDEST=1, every dependency is
@@ -61,5 +68,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
