@@ -2,7 +2,7 @@
 
     python benchmarks/wide.py DATA PEERS [--rounds 5] [--only PNG batch] [--publish]
 
-DATA and PEERS are as for compare.py. Each peer is timed once on a row, and the fastest then runs
+DATA and PEERS are as for compare.py. Each peer is timed twice on a row, and the fastest then runs
 in every round. `--publish` puts the table and its chart into docs/performance.md.
 """
 
@@ -63,7 +63,7 @@ def loader_rows(args, is_wanted):
         for peer in ("dali", "pytorch", "tfdata")
     }
     for name in filter(is_wanted, ROWS):
-        best = max(peers, key=lambda peer: peers[peer](name))
+        best = max(peers, key=lambda peer: max(peers[peer](name) for _ in range(2)))
         ratio, a, b = medians([(ours(name), peers[best](name)) for _ in range(args.rounds)])
         yield Result(ratio, name, f"{a:,.0f}", f"{best}: {b:,.0f}")
 

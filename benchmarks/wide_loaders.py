@@ -245,13 +245,23 @@ def tfdata(row, path):
             x if row.geometry in ("val", "none") else tf.image.random_flip_left_right(x)
         )
 
+    # Broadcasting along an innermost axis of three is slow, so transpose first, or tile.
+    planar = row.layout == "NCHW"
+    mean, std = (v[:, None, None] if planar else np.tile(v, (side, side, 1)) for v in (mean, std))
+
     def finish(x):
-        x = x if row.dtype == "uint8" else tf.cast((tf.cast(x, tf.float32) - mean) / std, row.dtype)
-        return x if row.layout == "NHWC" else tf.transpose(x, (0, 3, 1, 2))
+        x = tf.experimental.numpy.moveaxis(x, -1, -3) if planar else x
+        return (
+            x if row.dtype == "uint8" else tf.cast((tf.cast(x, tf.float32) - mean) / std, row.dtype)
+        )
 
     data = tf.data.Dataset.from_tensor_slices(items).repeat()
-    data = data if row.geometry == "none" else data.map(load, num_parallel_calls=2)
-    yield from data.batch(row.batch).map(finish, num_parallel_calls=2).prefetch(2)
+    if side > 64:  # large images are best finished while they are in the CPU's cache
+        data = data.map(lambda x: finish(load(x)), num_parallel_calls=2).batch(row.batch)
+    else:
+        data = data if row.geometry == "none" else data.map(load, num_parallel_calls=2)
+        data = data.batch(row.batch).map(finish, num_parallel_calls=2)
+    yield from data.prefetch(2)
 
 
 def batches_per_second(batches, seconds):
