@@ -48,6 +48,18 @@ def rate(*command):
     return found
 
 
+def medians(pairs):
+    """Return the median of the ratios, and of each side."""
+    sides = map(statistics.median, zip(*pairs, strict=True))
+    return statistics.median(a / b for a, b in pairs), *sides
+
+
+def spread(pairs):
+    """Return the range of the ratios."""
+    ratios = [a / b for a, b in pairs]
+    return f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
@@ -88,18 +100,19 @@ def main():
 
 def report(rows, rivals, rates, publishes):
     lines = ["| Workload | When | prefetch | Fastest peer | Ratio | Range of rounds |"]
-    lines, bars = [*lines, "|---" * 6 + "|"], []
+    lines.append("|---" * 6 + "|")
+    bars = []
     for ours, mode, theirs in rows:
         peer = max(rivals[theirs], key=lambda name: statistics.median(rates[theirs, name]))
-        mine, other = rates[ours, mode], rates[theirs, peer]
-        ratios = [a / b for a, b in zip(mine, other, strict=True)]
+        pairs = list(zip(rates[ours, mode], rates[theirs, peer], strict=True))
+        ratio, mine, other = medians(pairs)
         where = {ours: "", "train_raw": ", storing raw pixels"}.get(theirs, f" on `{theirs}`")
         lines.append(
-            f"| `{ours}` | {MODES[mode]} | {statistics.median(mine):,.0f} "
-            f"| {NAMES[peer]}{where}: {statistics.median(other):,.0f} "
-            f"| **{statistics.median(ratios):.2f}x** | {min(ratios):.2f} to {max(ratios):.2f} |"
+            f"| `{ours}` | {MODES[mode]} | {mine:,.0f} "
+            f"| {NAMES[peer]}{where}: {other:,.0f} "
+            f"| **{ratio:.2f}x** | {spread(pairs)} |"
         )
-        bars.append((f"{ours}, {MODES[mode]}", statistics.median(ratios)))
+        bars.append((f"{ours}, {MODES[mode]}", ratio))
     print(table := "\n".join(lines))
     if publishes:
         publish("Against other loaders", table, "headline.svg", bars)

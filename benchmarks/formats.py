@@ -10,7 +10,6 @@ import argparse
 import gzip
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -18,7 +17,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
-from compare import HERE, rate
+from compare import HERE, medians, rate
 from product import WORKLOADS, steady_rate, warm_up
 
 from prefetch import DataLayer, open_source
@@ -62,13 +61,15 @@ def throughput(args, workload):
     lmdb = warm_layer(sources.pop("lmdb"))
     for name, source in sources.items():
         with warm_layer(source) as layer:  # short turns, as the machine's speed drifts
-            turns = [steady_rate(x, args.seconds) for x in (layer, lmdb) * args.rounds]
-        ours, versus = statistics.median(turns[::2]), ""
+            pairs = [
+                [steady_rate(x, args.seconds) for x in (layer, lmdb)] for _ in range(args.rounds)
+            ]
+        against_lmdb, ours, _ = medians(pairs)
+        versus = ""
         if workload == "small" and name in peers:
             command = args.peers / peers[name][0] / "bin/python", HERE / "format_peers.py"
             theirs = max(rate(*command, name, source) for _ in range(2))
             versus = f"{ours / theirs:.1f}x {peers[name][1]}"
-        against_lmdb = np.median(np.divide(turns[::2], turns[1::2]))
         print(f"| {name} | {ours:,.0f} | {against_lmdb:.2f} | {versus} |", flush=True)
 
 

@@ -7,13 +7,12 @@ DATA and PEERS are as for compare.py.
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from compare import HERE, rate
+from compare import HERE, medians, rate, spread
 from product import WORKLOADS, steady_rate, warm_up
 
 from prefetch import DataLayer, recipes
@@ -26,10 +25,8 @@ FULL_RECIPE = recipes.imagenet_train(
 
 def ratio(first, second, rounds):
     pairs = [(first(), second()) for _ in range(rounds)]
-    ratios = sorted(a / b for a, b in pairs)
-    a, b = (statistics.median(rates) for rates in zip(*pairs, strict=True))
-    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-    return f"{a:,.0f} against {b:,.0f}: {statistics.median(ratios):.2f}x ({spread})"
+    median, a, b = medians(pairs)
+    return f"{a:,.0f} against {b:,.0f}: {median:.2f}x ({spread(pairs)})"
 
 
 def torch(args):

@@ -9,7 +9,6 @@ in every round. `--publish` puts the table and its chart into docs/performance.m
 import argparse
 import math
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from compare import HERE, NAMES
+from compare import HERE, NAMES, medians
 from publish import publish
 from wide_commands import races, seconds_of
 from wide_rows import ROWS, write_datasets
@@ -32,12 +31,6 @@ class Result(NamedTuple):
     def __str__(self):
         ratio = f"{self.ratio:.2f}x" if self.ratio < math.inf else ""
         return f"| {self.name} | {self.ours} | {self.theirs} | {ratio} |"
-
-
-def medians(pairs):
-    """Return the median of the ratios, and of each side."""
-    sides = map(statistics.median, zip(*pairs, strict=True))
-    return statistics.median(a / b for a, b in pairs), *sides
 
 
 def serve(python, loader, root, seconds):

@@ -7,6 +7,8 @@ import posixpath
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import yaml
+
 from prefetch import checks, limits
 from prefetch.errors import ConfigError
 from prefetch.sources.base import Source
@@ -23,8 +25,6 @@ _NOT_FROM_A_FILE = ("allow_pipe", "storage_options", "usual_split", "thread_safe
 
 def parse_spec(location: str, text: bytes) -> Any:
     """Return the contents of a YAML file."""
-    import yaml
-
     try:
         if len(text) > limits.CONFIG_BYTES.value >> 6:  # YAML is that much slower to parse
             raise ConfigError(f"{shown(location)}: it is over a 64th of {limits.CONFIG_BYTES}")
