@@ -26,6 +26,7 @@ log = logging.getLogger("prefetch")
 KEEP_FREE = 1 << 30  # never take the last of a disk from checkpoints and logs
 _SMALLEST_MAPPED = 4 << 20  # a map holds a descriptor, and a dataset may have a table per shard
 _SHARE_OF_SLACK, _SLACK_SECONDS = 64, 1.0
+_LOCK_SECONDS = 5.0
 
 
 def folder() -> Path:
@@ -55,6 +56,7 @@ class _Slack:
     lock = ProcessLock()
     place: tuple[Path, int] | None = None
     size, until = 0, 0.0
+    was_locked_out = False
 
 
 def make_room(size: int, keep: Path, claim: Callable[[], object] = lambda: None) -> bool:
@@ -68,7 +70,9 @@ def make_room(size: int, keep: Path, claim: Callable[[], object] = lambda: None)
     try:
         with _Slack.lock:
             with contextlib.suppress(OSError):  # some network disks cannot lock a folder
-                fcntl.flock(guard, fcntl.LOCK_EX)
+                _Slack.was_locked_out = not _lock(
+                    guard, 0 if _Slack.was_locked_out else _LOCK_SECONDS
+                )
             if _Slack.place != place or size > _Slack.size or time.monotonic() > _Slack.until:
                 spare = _evict(size, keep)
                 if spare < 0:
@@ -82,6 +86,18 @@ def make_room(size: int, keep: Path, claim: Callable[[], object] = lambda: None)
         with contextlib.suppress(OSError):  # closing is not enough if a child has inherited it
             fcntl.flock(guard, fcntl.LOCK_UN)
         os.close(guard)
+
+
+def _lock(descriptor: int, seconds: float) -> bool:
+    """Try for a while. The holder may be suspended, and passing the cap a little beats hanging."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.001)
 
 
 def _evict(size: int, keep: Path) -> int:

@@ -1,7 +1,9 @@
 """Making test data with liblmdb, Pillow and hand-written bytes, not with the code under test."""
 
+import contextlib
 import io
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -142,3 +144,27 @@ def run_python(code, *arguments, **environment):
     command = [sys.executable, "-c", code, *map(str, arguments)]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
     return subprocess.run(command, capture_output=True, text=True, timeout=200, env=environment)
+
+
+@contextlib.contextmanager
+def switching_anywhere(paths, share, seed):
+    """Pause after a share of the instructions of the source files under some paths."""
+    chance = random.Random(seed).random
+
+    def step(frame, event, argument):
+        if chance() < share:
+            time.sleep(chance() * 3e-4)
+        return step
+
+    def enter(frame, event, argument):
+        frame.f_trace_opcodes = frame.f_code.co_filename.startswith(paths)
+        return step if frame.f_trace_opcodes else None
+
+    earlier = sys.gettrace(), threading.gettrace()
+    sys.settrace(enter)
+    threading.settrace(enter)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier[0])
+        threading.settrace(earlier[1])

@@ -1,11 +1,7 @@
 """Threads change over between any two instructions here, so that rare races become common."""
 
-import contextlib
 import inspect
 import random
-import sys
-import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,31 +13,15 @@ from prefetch import DataLayer, Transform, background
 from prefetch.engine import tuner, workers
 from prefetch.engine.job import Job
 from prefetch.engine.sizing import Counts
-from tests.support import Memory, engine_threads, eventually, photo, save_image, stream
-
-
-@contextlib.contextmanager
-def switching_anywhere(paths, share, seed):
-    """Pause after a share of the instructions of the source files under some paths."""
-    chance = random.Random(seed).random
-
-    def step(frame, event, argument):
-        if chance() < share:
-            time.sleep(chance() * 3e-4)
-        return step
-
-    def enter(frame, event, argument):
-        frame.f_trace_opcodes = frame.f_code.co_filename.startswith(paths)
-        return step if frame.f_trace_opcodes else None
-
-    earlier = sys.gettrace(), threading.gettrace()
-    sys.settrace(enter)
-    threading.settrace(enter)
-    try:
-        yield
-    finally:
-        sys.settrace(earlier[0])
-        threading.settrace(earlier[1])
+from tests.support import (
+    Memory,
+    engine_threads,
+    eventually,
+    photo,
+    save_image,
+    stream,
+    switching_anywhere,
+)
 
 
 class Tally:

@@ -335,8 +335,20 @@ def test_pipes_run_only_when_allowed_and_a_failing_one_is_an_error(files, tmp_pa
         epoch(f"{command}; echo oh no >&2; exit 3", allow_pipe=True)
 
 
-def test_a_silent_pipe_is_given_up(monkeypatch):
+@pytest.mark.parametrize("command", ["sleep 100", "exec >&-; sleep 100"])
+def test_a_silent_pipe_is_given_up(monkeypatch, command):
     monkeypatch.setattr("prefetch.sources.storage.transport.SILENT_SECONDS", 0.05)
     monkeypatch.setattr("prefetch.sources.storage.resuming.RETRY_PAUSES", (0,))
     with pytest.raises(SourceError, match="gave nothing"):
-        open_source("pipe:sleep 100", allow_pipe=True)
+        open_source(f"pipe:{command}", allow_pipe=True)
+
+
+def test_pipes_work_in_a_process_with_many_open_files(files, tmp_path):
+    code = """
+import os, resource, sys, prefetch
+resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+held = [os.dup(1) for _ in range(1024)]
+print(len(prefetch.open_source(f"pipe:cat {sys.argv[1]}", allow_pipe=True)))
+"""
+    result = run_python(code, write(tmp_path / "a.tar", files["s-00.tar"]))
+    assert result.stdout == f"{EACH}\n", result.stderr

@@ -161,10 +161,13 @@ class _Column:
                 for start in range(0, part.shape[0], step):
                     yield root[self._key][start : start + step].tobytes()
 
+        def check(copy: staging.Copy) -> None:
+            if copy.size != size:
+                raise SourceError(f"{path}: {self._key} has changed since it was opened")
+
         try:
             name = derived.fingerprint(derived.file_identity(Path(path).stat()), self._key)
-            while (copy := staging.staged(name, contents, size)).size != size and not copy.is_new:
-                copy.discard()
+            copy = staging.staged(name, contents, size, check)
             return np.memmap(copy.path, part.dtype, "r", shape=part.shape).view(np.ndarray)
         except (OSError, ValueError) as error:
             raise SourceError(f"{path}: cannot read {self._key}: {error}") from None

@@ -171,15 +171,8 @@ class StagedShards(Shards):
         try:
             was_known = shard in self._versions
             contents = partial(self._contents, shard, check_version=was_known)
-            while True:
-                copy = staging.staged(self._name(shard), contents, self._version(shard).size)
-                try:
-                    self._index(shard, copy)
-                    return copy
-                except SourceError:
-                    copy.discard()
-                    if copy.is_new:
-                        raise
+            name, size = self._name(shard), self._version(shard).size
+            return staging.staged(name, contents, size, partial(self._index, shard))
         except (OSError, ValueError) as error:
             raise SourceError(
                 f"{self.names[shard]}: {getattr(error, 'strerror', 0) or error}"
