@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 import weakref
@@ -17,7 +16,7 @@ from prefetch.errors import PrefetchError
 Result = TypeVar("Result")
 Member = TypeVar("Member")
 
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 _PATIENT_SECONDS, _HASTY_SECONDS = 5.0, 0.3
 _this_thread = threading.local()
 
@@ -44,16 +43,16 @@ def check_stop() -> None:
 
 def pause(seconds: float) -> None:
     """Sleep, unless told to stop meanwhile."""
-    for _ in range(round(seconds / _POLL_SECONDS)):
+    for _ in range(round(seconds / POLL_SECONDS)):
         check_stop()
-        threading.Event().wait(_POLL_SECONDS)
+        threading.Event().wait(POLL_SECONDS)
 
 
 def wait_for(*pending: futures.Future[Any]) -> None:
     """Wait until some work has ended, well or not, unless told to stop meanwhile."""
     while not all(future.done() for future in pending):
         check_stop()
-        futures.wait(pending, _POLL_SECONDS)
+        futures.wait(pending, POLL_SECONDS)
 
 
 def start(
@@ -110,24 +109,6 @@ def patience() -> float:
     errors = sys.exc_info()[1], getattr(sys, "last_value", None)
     is_interrupted = any(isinstance(error, KeyboardInterrupt) for error in errors)
     return _HASTY_SECONDS if is_interrupted else _PATIENT_SECONDS
-
-
-class ProcessLock:
-    """A lock that a forked or spawned process gets afresh, whoever held it."""
-
-    def __init__(self) -> None:
-        self._locks: dict[int, threading.Lock] = {}
-
-    def __enter__(self) -> None:
-        lock = self._locks.setdefault(os.getpid(), threading.Lock())
-        while not lock.acquire(timeout=_POLL_SECONDS):
-            check_stop()
-
-    def __exit__(self, *_exception: object) -> None:
-        self._locks[os.getpid()].release()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessLock, ()
 
 
 class LiveSet(Generic[Member]):

@@ -11,14 +11,14 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 
 from prefetch import limits
-from prefetch.background import ProcessLock
+from prefetch.locks import ProcessLock
 from prefetch.native.jit import Array
 
 log = logging.getLogger("prefetch")
@@ -66,22 +66,29 @@ def make_room(size: int, keep: Path, claim: Callable[[], object] = lambda: None)
     other thread or process can count on the same room.
     """
     keep.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    place, guard = (keep.parent, limits.CACHE_BYTES.value), os.open(keep.parent, os.O_RDONLY)
+    place = keep.parent, limits.CACHE_BYTES.value
+    with locked(keep.parent):
+        if _Slack.place != place or size > _Slack.size or time.monotonic() > _Slack.until:
+            spare = _evict(size, keep)
+            if spare < 0:
+                return False
+            _Slack.place, _Slack.size = place, size + spare // _SHARE_OF_SLACK
+            _Slack.until = time.monotonic() + _SLACK_SECONDS
+        _Slack.size -= size
+        claim()
+        return True
+
+
+@contextlib.contextmanager
+def locked(parent: Path) -> Iterator[None]:
+    """Keep others from adding up a folder's files, which would miss one that is being renamed."""
+    guard = os.open(parent, os.O_RDONLY)
     try:
-        with _Slack.lock:
+        with _Slack.lock.held():
             with contextlib.suppress(OSError):  # some network disks cannot lock a folder
-                _Slack.was_locked_out = not _lock(
-                    guard, 0 if _Slack.was_locked_out else _LOCK_SECONDS
-                )
-            if _Slack.place != place or size > _Slack.size or time.monotonic() > _Slack.until:
-                spare = _evict(size, keep)
-                if spare < 0:
-                    return False
-                _Slack.place, _Slack.size = place, size + spare // _SHARE_OF_SLACK
-                _Slack.until = time.monotonic() + _SLACK_SECONDS
-            _Slack.size -= size
-            claim()
-            return True
+                seconds = 0 if _Slack.was_locked_out else _LOCK_SECONDS
+                _Slack.was_locked_out = not _lock(guard, seconds)
+            yield
     finally:
         with contextlib.suppress(OSError):  # closing is not enough if a child has inherited it
             fcntl.flock(guard, fcntl.LOCK_UN)

@@ -6,12 +6,14 @@ import importlib
 from typing import Any
 
 from prefetch.errors import ConfigError
+from prefetch.locks import no_fork
 
 
 def require(module: str, extra: str) -> Any:
     """Return a module, or say which extra of this package installs it."""
     try:
-        return importlib.import_module(module)
+        with no_fork:
+            return importlib.import_module(module)
     except ImportError as error:
         raise ConfigError(
             f"this needs {module}, which comes with the `{extra}` extra: "

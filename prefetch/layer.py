@@ -18,6 +18,7 @@ from prefetch.config.spec import LayerSpec
 from prefetch.engine.pipeline import Pipeline
 from prefetch.engine.schedule import Schedule
 from prefetch.errors import ConfigError, DeviceError, PrefetchError, RecordError
+from prefetch.locks import cached_property
 from prefetch.sources import Source
 from prefetch.sources.options import Options
 from prefetch.transform.pool import Slot
@@ -258,11 +259,11 @@ class DataLayer:
 
     def _next(self, endless: bool) -> Batch:
         pipeline, length = self._running(), self._schedule.length
-        step = pipeline.wait_for(self._epoch * length + self._position, endless)
+        job = pipeline.wait_for(self._epoch * length + self._position, endless)
         # An epoch lasts until something after its last record is asked for.
-        self._epoch, last = divmod(step.end - 1, length)
+        self._epoch, last = divmod(job.next_step.end - 1, length)
         self._position, self._restored = last + 1, False
-        return pipeline.take(endless)
+        return pipeline.take(job, endless)
 
     def _move_to(self, epoch: int, position: int, restored: bool) -> None:
         self._epoch, self._position, self._restored = epoch, position, restored
@@ -270,7 +271,7 @@ class DataLayer:
             self._pass = _Pass()
         self._running().look_ahead(epoch * self._schedule.length + position, endless=False)
 
-    @functools.cached_property
+    @cached_property
     def _identity(self) -> dict[str, Any]:
         spec, length = self._spec, self._schedule.length
         is_plain = spec.drawn_from is spec.source and spec.sampling.repeats == 1

@@ -8,6 +8,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from prefetch.locks import no_fork
+
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 
@@ -26,7 +28,8 @@ def usable_cores(ranks: int = 1) -> int:
 
 def available_memory() -> int:
     """Return the bytes of host memory that can be had without swapping or passing a limit."""
-    import psutil
+    with no_fork:
+        import psutil
 
     available = int(psutil.virtual_memory().available)
     for group in _control_groups("memory"):

@@ -103,7 +103,22 @@ def test_a_failure_of_the_whole_source_can_be_retried(pixels):
         assert layer.forward().index[0] == 0
 
 
+def test_a_failure_of_the_source_is_raised_at_its_own_batch(pixels):
+    def check(indices):
+        if 41 in indices:
+            raise SourceError("unplugged")
+
+    delivered = []
+    with (
+        DataLayer(Memory(pixels, before_read=check), 2, phase="TEST") as layer,
+        pytest.raises(SourceError, match="unplugged"),
+    ):
+        delivered.extend(batch.index[0] for batch in layer)
+    assert delivered == list(range(0, 40, 2))
+
+
 def test_close_and_garbage_collection_stop_the_threads(database):
+    stream(database, 4, steps=3)  # `close` does not wait for a kernel to be compiled
     gc.collect()
     assert eventually(lambda: not engine_threads())
     with DataLayer(database, 4, threads=3, parser_threads=2) as layer:

@@ -103,8 +103,8 @@ class Assembler:
             batches = (range(step * rows, (step + 1) * rows) for step in range(steps))
             shapes = [settle_shapes(samples, batch, views, usual) for batch in batches]
             self._batch_bytes = max(self._batch_bytes, *map(self._bytes_of, shapes))
-        if steps > self.steps_per_job:  # its images are larger than any before: drop the excess
-            steps = self.steps_per_job
+        if steps > (most := self.steps_per_job):  # its images are the largest yet: drop the excess
+            steps = most
             job.span = job.span._replace(steps=steps)
         count = self._schedule.batch_size if job.pad else rows
         job.steps = [Step(each, self._blobs(count, each)) for each in shapes[:steps]]

@@ -13,7 +13,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from prefetch.background import ProcessLock
+from prefetch.locks import ProcessLock
 
 SHORT_INTERVAL = 50e-6
 HOLD_SECONDS = 1.0
@@ -52,7 +52,7 @@ def report_work(before: Clock, now: Clock) -> None:
     # Each wait for the GIL blocks twice: once for the interval, and once for the hand-over.
     starved = waits >= _FEWEST_WAITS and idle >= interval * waits / 4 and idle >= busy / 20
     if starved and os.environ.get("PREFETCH_KEEP_SWITCH_INTERVAL") != "1":
-        with _lock:
+        with _lock.held():
             _needed_until = now.wall + HOLD_SECONDS
             if _original is None and interval > SHORT_INTERVAL:
                 _original = interval
@@ -71,7 +71,7 @@ def restore(*, after_hold: bool) -> None:
     global _original
     if _original is None or (after_hold and time.perf_counter() < _needed_until):
         return
-    with _lock:
+    with _lock.held():
         if _original is not None and abs(sys.getswitchinterval() - SHORT_INTERVAL) < 2e-6:
             sys.setswitchinterval(_original)
         _original = None

@@ -19,6 +19,7 @@ from prefetch.engine.stats import summarise
 from prefetch.engine.transformer import Transformer
 from prefetch.engine.tuner import Tuner
 from prefetch.engine.workers import Workers
+from prefetch.errors import PrefetchError
 from prefetch.transform.pool import Slot
 
 
@@ -34,6 +35,7 @@ class Pipeline:
         self._shared = shared = self._assembler.shared
         self.size: int | None = None  # of the output, in place of what the transform says
         self._jobs: deque[Job] = deque()
+        self._failed = range(0)  # the positions of the last job of several steps to fail
         self.workers = Workers(
             spec.source.name,
             self._assembler.lay_out,
@@ -76,9 +78,10 @@ class Pipeline:
         """
         wanted = self._schedule.span(start, endless, 1)
         pad = self._schedule.last_batch == "pad" and not endless
-        if self._jobs and self._jobs[0].taken == self._jobs[0].span.steps:
-            self._jobs.popleft()
-        oldest = self._jobs[0] if self._jobs else None
+        jobs = self._jobs  # `close` may replace it at any moment
+        if jobs and jobs[0].taken == jobs[0].span.steps:
+            jobs.popleft()
+        oldest = jobs[0] if jobs else None
         size = self._size_of(wanted)
         if oldest and (oldest.next_step, oldest.pad, oldest.size) != (wanted, pad, size):
             self._flush()
@@ -89,7 +92,8 @@ class Pipeline:
             self._shared.backend.pool.most_idle = batches * len(self._shared.views)
             span = wanted  # one step only, so that the first batch comes soon
             if jobs:
-                span = self._schedule.span(jobs[-1].span.end, endless, steps)
+                end = jobs[-1].span.end
+                span = self._schedule.span(end, endless, 1 if end in self._failed else steps)
             size = self._size_of(span)
             while self._spec.transforms[0].size_schedule and any(
                 self._size_of(span.after(n)) != size for n in range(1, span.steps)
@@ -101,22 +105,26 @@ class Pipeline:
             jobs.append(job)
         return jobs[0]
 
-    def wait_for(self, start: int, endless: bool) -> Span:
-        """Wait until the first step from `start` on is ready, and return it."""
+    def wait_for(self, start: int, endless: bool) -> Job:
+        """Wait until the first step from `start` on is ready, and return its job."""
         self._tuner.review()
         if self._assembler.counts != self._tuner.counts:
             self._resize()
         job = self.look_ahead(start, endless)
         if job.unfinished:
             self.workers.wait(job)
-        if job.error:
-            self._flush()  # so that asking again tries again
+        if job.cancelled:
+            raise PrefetchError("the layer is closed")
+        if not job.error:
+            return job
+        self._flush()  # so that asking again tries again
+        if job.span.steps == 1:
             raise job.error
-        return job.next_step
+        self._failed = range(job.span.start, job.span.end)  # go singly, to find the step at fault
+        return self.wait_for(start, endless)
 
-    def take(self, endless: bool) -> Batch:
+    def take(self, job: Job, endless: bool) -> Batch:
         """Return the batch that `wait_for` waited for, or raise for a bad record in it."""
-        job = self._jobs[0]
         job.taken += 1
         if job.taken == job.span.steps:
             self.look_ahead(job.span.end, endless)
@@ -148,5 +156,5 @@ class Pipeline:
 
     def _flush(self) -> None:
         dropped, self._jobs = self._jobs, deque()
-        for job in dropped:
+        for job in dropped.copy():
             job.cancelled = True

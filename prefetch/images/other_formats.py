@@ -9,6 +9,7 @@ import io
 
 import numpy as np
 
+from prefetch.locks import no_fork
 from prefetch.native.jit import Array
 
 _FORMATS = ("PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF", "JPEG2000")
@@ -18,7 +19,10 @@ _ORIENTATION_TAG = 0x0112
 
 def read_header(data: Array, apply_exif: bool) -> tuple[int, int, int, int]:
     """Return channels, height and width as stored, and the EXIF orientation if it is wanted."""
-    from PIL import Image, UnidentifiedImageError
+    with no_fork:
+        from PIL import Image, UnidentifiedImageError
+
+        Image.init()  # or `open` would import the plug-ins
 
     try:
         with Image.open(io.BytesIO(data.data), formats=_FORMATS) as image:
@@ -49,7 +53,8 @@ def decode(data: Array, channels: int) -> Array:
 
 
 def _with_opencv(data: Array, channels: int) -> Array:
-    import cv2
+    with no_fork:
+        import cv2
 
     flags = {1: cv2.IMREAD_GRAYSCALE, 3: cv2.IMREAD_COLOR, 4: cv2.IMREAD_UNCHANGED}[channels]
     try:
@@ -67,7 +72,10 @@ def _with_opencv(data: Array, channels: int) -> Array:
 
 def decode_with_pillow(data: Array, channels: int, shrink: int = 1) -> Array:
     """Decode as `decode` does. A JPEG's decoder may also shrink it."""
-    from PIL import Image
+    with no_fork:
+        from PIL import Image
+
+        Image.init()  # or `open` would import the plug-ins
 
     mode = {1: "L", 3: "RGB", 4: "RGBA"}[channels]
     try:

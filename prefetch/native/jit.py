@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numba.extending
 import numpy as np
 from numba.core import cgutils, types
-from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.compiler_lock import global_compiler_lock
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
+
+from prefetch.locks import make_forks_wait_for
+from prefetch.native.kernel_cache import KernelCache
 
 Array: TypeAlias = NDArray[Any]
 Row: TypeAlias = Any  # one element of a structured array
@@ -29,39 +28,13 @@ signed: Callable[[Any], int] = cast("Any", np.int64)
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def _digest_of_kernel_sources() -> str:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    marks = (b"@kernel", b"@brief_kernel", b"@helper", b"@inlined", b"@intrinsic", b"(IntEnum)")
-    return f"{zlib.crc32(b''.join(s for s in sources if any(m in s for m in marks))):08x}"
-
-
-_DIGEST = _digest_of_kernel_sources()
-
-# A child that was forked while a worker compiled would wait for that thread for ever.
-os.register_at_fork(
-    before=global_compiler_lock.acquire,
-    after_in_parent=global_compiler_lock.release,
-    after_in_child=global_compiler_lock.release,
-)
-
-
-class _Cache(FunctionCache):  # type: ignore[misc]
-    """Numba's cache of a kernel on disk."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        # Numba checks only the kernel's own file, and would miss a change to a helper in another.
-        self._cache_file = IndexDataCacheFile(self.cache_path, self._impl.filename_base, _DIGEST)
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        """Load a kernel without first importing the compiler and SciPy, which takes 0.4 s."""
-        return self._load_overload(sig, target_context)
+make_forks_wait_for(global_compiler_lock)
 
 
 def _entry_point(function: Function, nogil: bool) -> Function:
     compiled: Any = numba.njit(nogil=nogil, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no writable folder: compile in each process
-        compiled._cache = _Cache(function)
+        compiled._cache = KernelCache(function)
     return cast("Function", compiled)
 
 

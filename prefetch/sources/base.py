@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import logging
 import operator
 from abc import abstractmethod
@@ -102,12 +103,15 @@ class Source(Stream):
         if (blank := self.blank_labels()) is None:
             return None
         parts = [blank]
-        with progress_bar(len(numbers), title="Reading labels") as bar:
+        # Parsers ask for some, and must not take tqdm's lock, which a fork would leave held.
+        progress = progress_bar(len(self), title="Reading labels") if indices is None else None
+        with contextlib.nullcontext() if progress is None else progress:
             for start in range(0, len(numbers), _LABELS_AT_ONCE):
                 images, labels, _ = self.read(numbers[start:][:_LABELS_AT_ONCE])
                 parts.append(np.array(labels, np.promote_types(blank.dtype, np.int8)))
                 parts[-1][list(images.failures)] = NO_LABEL
-                bar.update(len(parts[-1]))
+                if progress is not None:
+                    progress.update(len(parts[-1]))
         return np.concatenate(parts)
 
     def blank_labels(self) -> Array | None:

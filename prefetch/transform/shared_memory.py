@@ -8,6 +8,7 @@ import mmap
 import os
 import socket
 import weakref
+from pathlib import Path
 
 from prefetch import derived
 
@@ -48,10 +49,12 @@ def shared_memory(name: str, size: int) -> mmap.mmap:
                 memory = mmap.mmap(descriptor, 0)
                 weakref.finalize(memory, cleanup.pop_all().close)
                 return memory
-        # Process and descriptor numbers get reused, so look at what the link leads to.
-        with contextlib.suppress(OSError):
-            if str(link.readlink().readlink()) == f"/memfd:{name} (deleted)":
-                with link.open("r+b") as file:
+        # Process and descriptor numbers get reused, so pin what the link leads to, and look at it.
+        with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+            cleanup.callback(os.close, pinned := os.open(link, os.O_PATH))
+            target = Path(f"/proc/self/fd/{pinned}")
+            if str(target.readlink()) == f"/memfd:{name} (deleted)":
+                with target.open("r+b") as file:
                     return mmap.mmap(file.fileno(), 0)
         link.unlink(missing_ok=True)
     raise OSError("the other ranks' memory cannot be reached")

@@ -7,7 +7,9 @@ from prefetch.engine.gil import Clock
 
 
 @pytest.fixture(autouse=True)
-def _default_interval():
+def _default_interval(monkeypatch):
+    monkeypatch.setattr(gil, "HOLD_SECONDS", 60)
+    monkeypatch.setattr(gil, "_needed_until", 0.0)
     gil.restore(after_hold=False)
     yield
     gil.restore(after_hold=False)

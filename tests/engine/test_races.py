@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 
 import prefetch
-from prefetch import DataLayer, Transform, background
-from prefetch.engine import tuner, workers
+from prefetch import DataLayer, PrefetchError, Transform, background
+from prefetch.engine import pipeline, tuner, workers
 from prefetch.engine.job import Job
 from prefetch.engine.sizing import Counts
 from tests.support import (
@@ -97,3 +98,18 @@ def test_layers_on_different_threads_do_not_trip_each_other(pixels, monkeypatch)
     with switching_anywhere(paths, 0.03, 0), ThreadPoolExecutor(4) as pool:
         runs = [pool.submit(stream, Memory(pixels), 4, steps=8, cache=True) for _ in range(40)]
         assert all(np.array_equal(run.result()[0], expected) for run in runs)
+
+
+def test_closing_under_a_busy_consumer_gives_the_named_error(pixels, monkeypatch):
+    monkeypatch.setattr("prefetch.engine.assembly._MOST_STEPS_PER_JOB", 1)
+    chance = random.Random(0)
+    with switching_anywhere(pipeline.__file__, 0.05, 0):
+        for _ in range(40):
+            layer = DataLayer(Memory(pixels), 4, dtype="uint8")
+            closing = background.start(
+                lambda x=layer: time.sleep(chance.random() / 50) or x.close()
+            )
+            batches = iter(layer.forward, None)
+            with pytest.raises(PrefetchError, match="closed"):
+                assert all(np.array_equal(each.data, pixels[each.index]) for each in batches)
+            closing.result(60)

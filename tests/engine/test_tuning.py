@@ -1,3 +1,4 @@
+import gc
 import logging
 import random
 import time
@@ -131,6 +132,7 @@ def test_it_starts_small_grows_for_a_starved_consumer_and_shrinks_for_a_slow_one
 
 
 def test_live_layers_share_the_memory(quick_tuning, monkeypatch):
+    gc.collect()  # earlier tests' layers
     source = InMemory([np.zeros((1, 512, 512), np.uint8)] * 4)  # 1 MB as floats
     seen = []
     monkeypatch.setattr(tuner, "_MEMORY_SECONDS", 0)

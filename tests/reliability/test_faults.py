@@ -150,6 +150,7 @@ def test_an_index_whose_builder_was_killed_changes_no_pixel(long_list):
 
 STALLED = """
 import sys, time, numpy, prefetch
+prefetch.background._PATIENT_SECONDS = 999
 class Stuck:
     __len__ = lambda self: 999
     def __getitem__(self, index):
@@ -171,7 +172,7 @@ def test_ctrl_c_does_not_wait_for_a_stuck_read(what):
     assert process.stdout.readline() == "stuck\n"
     time.sleep(0.5)
     process.send_signal(signal.SIGINT)
-    assert process.communicate(timeout=4)[1].endswith("KeyboardInterrupt\n")  # or it would take 5
+    assert process.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
 
 
 def test_an_interrupt_at_any_moment_leaves_the_layer_usable(database, pixels):
@@ -186,23 +187,24 @@ def test_an_interrupt_at_any_moment_leaves_the_layer_usable(database, pixels):
     try:
         for _ in range(60):
             with DataLayer(database, 2) as layer:
+                timer = threading.Timer(
+                    rng.uniform(0, 0.004), signal.raise_signal, [signal.SIGPROF]
+                )
                 try:
                     armed.append(True)
-                    threading.Timer(
-                        rng.uniform(0, 0.004), signal.raise_signal, [signal.SIGPROF]
-                    ).start()
+                    timer.start()
                     for _ in range(1000):
                         layer.forward()
                     armed.clear()
                 except KeyboardInterrupt:
                     count += 1
+                timer.join()
                 state, batch = layer.state_dict(), layer.forward()
                 assert np.array_equal(
                     batch.index, expected[53 * state["epoch"] + state["position"] :][:2]
                 )
                 assert np.array_equal(batch.data, pixels[batch.index])
     finally:
-        time.sleep(0.05)
         signal.signal(signal.SIGPROF, previous)
     assert count > 10
     assert eventually(lambda: gc.collect() is None or not engine_threads())

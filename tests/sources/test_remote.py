@@ -298,9 +298,10 @@ def test_failures_are_named_without_secrets_and_can_be_retried(http, caplog):
         assert layer.forward().label.tolist() == list(range(2 * EACH))
 
 
-def test_closing_does_not_wait_for_a_stalled_server(http):
+def test_closing_does_not_wait_for_a_stalled_server(http, monkeypatch):
+    monkeypatch.setattr("prefetch.background._PATIENT_SECONDS", 100)  # for a kernel to be compiled
     release = threading.Event()
-    http.fault = lambda name: release.wait(30) and None if name > "s-03" else None
+    http.fault = lambda name: release.wait(250) and None if name > "s-03" else None
     layer = DataLayer(http.pattern, 8, counts=EACH, phase="TEST")
     layer.forward()
     layer.close()
@@ -352,3 +353,18 @@ print(len(prefetch.open_source(f"pipe:cat {sys.argv[1]}", allow_pipe=True)))
 """
     result = run_python(code, write(tmp_path / "a.tar", files["s-00.tar"]))
     assert result.stdout == f"{EACH}\n", result.stderr
+
+
+def test_a_forked_child_leaves_the_parents_connections_open(http):
+    code = """
+import gc, os, sys, weakref, prefetch
+from fsspec.implementations.http import HTTPFileSystem
+prefetch.open_source(sys.argv[1], counts=16)
+clients = [weakref.ref(client) for client in HTTPFileSystem._cache.values()]
+if not os.fork():
+    gc.collect()
+    os._exit(not (clients and all(client() for client in clients)))
+print(os.wait()[1])
+"""
+    result = run_python(code, http.pattern)
+    assert result.stdout == "0\n", result.stderr

@@ -6,6 +6,7 @@ import gzip
 import os
 import random
 import shutil
+import socket
 import threading
 import time
 from concurrent import futures
@@ -22,6 +23,11 @@ from tests.support import stream, switching_anywhere
 
 HALF = b"x" * 5000
 WHOLE = 2 * HALF
+
+
+@pytest.fixture(autouse=True)
+def _not_locked_out(monkeypatch):
+    monkeypatch.setattr(derived._Slack, "was_locked_out", False)
 
 
 def stage(contents=lambda: [HALF, HALF]):
@@ -78,6 +84,25 @@ def test_a_writer_that_is_getting_on_is_waited_for():
     with pytest.raises(futures.TimeoutError):
         waiter.result(0.3)
     assert (finish().is_new, waiter.result(20).is_new) == (True, False)
+
+
+def test_machines_that_cannot_see_each_others_locks_write_apart(monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    finish_first = half_written()
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    finish_second = half_written()
+    assert len(list(derived.folder().glob("*.partial"))) == 2
+    assert read(finish_first()) == read(finish_second()) == WHOLE
+
+
+def test_no_file_is_renamed_while_the_folder_is_being_added_up(monkeypatch):
+    monkeypatch.setattr(derived, "_LOCK_SECONDS", 60)
+    finish = half_written()
+    with locked(derived.folder()):
+        names, writer = sorted(derived.folder().iterdir()), background.start(finish)
+        time.sleep(0.3)
+        assert sorted(derived.folder().iterdir()) == names
+    assert writer.result(20).place.suffix == ".shard"
 
 
 def test_locks_that_are_never_let_go_cost_only_time(monkeypatch):

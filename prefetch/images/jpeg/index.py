@@ -73,14 +73,15 @@ class SeekIndex:
             log.debug("%s: %s", self.path, error)
 
     def _make_room(self, size: int) -> None:
-        self._room = max(size, min(_ROOM_STEP, limits.CACHE_BYTES.value // 64))
+        room = max(size, min(_ROOM_STEP, limits.CACHE_BYTES.value // 64))
         slots = 0 if self.path.exists() else self._slot_bytes
-        if not derived.make_room(self._room + slots, self.path):
+        if not derived.make_room(room + slots, self.path):
             raise OSError("the disk or the cache folder (PREFETCH_CACHE_BYTES) is full")
         if self._appender < 0:
             self.descriptor = self._open(os.O_RDWR | os.O_CREAT)
             self._appender = self._open(os.O_WRONLY | os.O_APPEND)
             os.pwrite(self.descriptor, b"\0", self._slot_bytes)  # entries go after this byte
+        self._room = room
 
     def _open(self, flags: int) -> int:
         descriptor = os.open(self.path, flags, 0o644)

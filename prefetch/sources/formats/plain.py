@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from prefetch import activity, derived
-from prefetch.background import ProcessLock
 from prefetch.errors import PrefetchError, RecordError
 from prefetch.images.table import Images, Kind
+from prefetch.locks import cached_property, lock_of
 from prefetch.native.jit import Array
 from prefetch.sources.base import Source
 from prefetch.sources.options import Options
@@ -29,6 +28,7 @@ from prefetch.sources.samples.fields import (
 )
 
 EXAMPLES = 8  # the first records, from which the form of labels is taken
+_MOST_WRAPPERS = 8
 
 
 class PlainSamples(Source):
@@ -76,12 +76,12 @@ class PlainSamples(Source):
         """Return no labels, in the form of the first records'."""
         return self._label_form and self._label_form.column(0)
 
-    @functools.cached_property
+    @cached_property
     def label_field(self) -> str | int | None:  # type: ignore[override]
         """The likeliest."""
         return label_name(list(self.first_samples(EXAMPLES)))
 
-    @functools.cached_property
+    @cached_property
     def sample_shape(self) -> tuple[int, ...] | None:  # type: ignore[override]
         """That of the first record, if it has too few or too many axes for an image."""
         for sample in self.first_samples(1):
@@ -98,12 +98,23 @@ class PlainSamples(Source):
             raise ValueError(f"its shape is {np.shape(image)}, and the first's {self.sample_shape}")
         return np.asarray(image).reshape(1, -1)
 
-    @functools.cached_property
+    @cached_property
     def _label_form(self) -> Form | None:
         if (choice := self.label_field) is None:
             return None
         labels = [pick(each, choice) for each in self.first_samples(EXAMPLES) if has(each, choice)]
         return Form.of_labels(self.name, labels or [0]) if all(map(is_numeric, labels)) else None
+
+
+def _innermost(dataset: Any) -> Any:
+    """Look through wrappers such as PyTorch's `Subset`, several of which may share one dataset."""
+    for _ in range(_MOST_WRAPPERS):
+        if not hasattr(inner := getattr(dataset, "dataset", None), "__getitem__") or isinstance(
+            inner, str
+        ):
+            break
+        dataset = inner
+    return dataset
 
 
 class ObjectSource(PlainSamples):
@@ -116,7 +127,7 @@ class ObjectSource(PlainSamples):
         self.name, self._dataset, self._length = type(dataset).__name__, dataset, len(dataset)
         self.pixel_order, self.pixel_layout = options.order_or_rgb, options.stored_layout
         self.classes = getattr(dataset, "classes", None)
-        self._turn = contextlib.nullcontext() if options.thread_safe else ProcessLock()
+        self._lock = None if options.thread_safe else lock_of(_innermost(dataset))
         image_at = options.image if type(options.image) is int else 0
         label_at = options.label if type(options.label) is int else int(not image_at)
         self._names = {label_at: "label", image_at: "image"}
@@ -128,7 +139,7 @@ class ObjectSource(PlainSamples):
     def read_sample(self, index: int) -> Any:
         """Return the object's item as a dict. A tuple's further parts are named by position."""
         try:
-            with self._turn:
+            with self._lock.held() if self._lock else contextlib.nullcontext():
                 item = self._dataset[index]
         except (PrefetchError, MemoryError):
             raise

@@ -18,6 +18,8 @@ from prefetch import limits
 from prefetch.errors import ConfigError
 from prefetch.extras import require
 from prefetch.images.decode import Decoder
+from prefetch.images.other_formats import decode_with_pillow
+from prefetch.locks import no_fork
 from prefetch.native.jit import Array
 from prefetch.sources.samples.pickles import load_plain
 from prefetch.sources.storage.unpack import unpack_whole
@@ -136,8 +138,6 @@ class _ImageDecoder:
         if not (f".{name}".endswith(IMAGE_SUFFIXES) or is_image_file(data)):
             return None
         if self._channels == 4:  # a layer never adds alpha to a JPEG, so Pillow does
-            from prefetch.images.other_formats import decode_with_pillow
-
             planes = decode_with_pillow(np.frombuffer(data, np.uint8), 4).transpose(2, 0, 1)
         else:
             planes = Decoder().decode_file(data, self._channels)
@@ -147,7 +147,8 @@ class _ImageDecoder:
             else planes[0].copy()
         )
         if self._library == "pil":
-            from PIL import Image
+            with no_fork:
+                from PIL import Image
 
             return Image.fromarray(pixels)
         values = pixels if self._bytes else pixels.astype(np.float32) / 255

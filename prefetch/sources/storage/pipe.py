@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import IO, cast
 
 from prefetch import background
+from prefetch.locks import no_fork
 
 
 class Command:
@@ -21,10 +22,11 @@ class Command:
     def __init__(self, command: str, silent_seconds: float) -> None:
         self._silent_seconds = silent_seconds
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-            stderr=self._errors, start_new_session=True,
-        )  # fmt: skip
+        with no_fork:  # a child would keep the pipe open
+            self._process = subprocess.Popen(
+                command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
+                stderr=self._errors, start_new_session=True,
+            )  # fmt: skip
         self._output = cast("IO[bytes]", self._process.stdout)
         self._poll = select.poll()  # select() refuses descriptors from 1024 up
         self._poll.register(self._output, select.POLLIN)

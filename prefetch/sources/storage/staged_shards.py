@@ -20,6 +20,7 @@ import numpy as np
 
 from prefetch import activity, background, derived, machine
 from prefetch.errors import SourceError
+from prefetch.locks import ProcessLock
 from prefetch.native.jit import Array
 from prefetch.progress import progress_bar
 from prefetch.sources.storage import staging
@@ -62,7 +63,7 @@ class StagedShards(Shards):
         self._tables: dict[int, Array] = {}  # each shard's size, and then its rows
         self._fetches, self._has_warned = Counter[int](), False
         self._unnamed: deque[_Ticket] = deque(maxlen=_UNNAMED_KEPT)
-        self._process = -1
+        self._process, self._lock = -1, ProcessLock()
         self._forget_other_processes()
         if counts is None:
             counts = self._count()
@@ -90,7 +91,7 @@ class StagedShards(Shards):
             )
         )
         background.wait_for(*pending.values())
-        paths = Paths([ticket.copy.result().path for ticket in tickets])
+        paths = Paths([copy.result().path for copy in pending.values()])
         table = np.empty((len(indices), self._layout.columns), np.int64)
         for shard, ticket in zip(needed.tolist(), tickets, strict=True):
             own = shards == shard
@@ -111,7 +112,7 @@ class StagedShards(Shards):
 
     def _forget_other_processes(self) -> None:
         if self._process != os.getpid():  # a fork brings tickets whose threads it left behind
-            self._process, self._lock = os.getpid(), threading.Lock()
+            self._process = os.getpid()
             self._tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
             self._turns = threading.Semaphore(_FETCHERS)
             self._token = f"private-{secrets.token_hex(8)}"
@@ -120,9 +121,9 @@ class StagedShards(Shards):
             )
 
     def _tickets_for(self, now: list[int], then: list[int], retry: bool) -> list[_Ticket]:
-        self._forget_other_processes()
         tickets: list[_Ticket] = []
-        with self._lock:
+        with self._lock.held():
+            self._forget_other_processes()
             for shard in (*now, *then):
                 ticket = self._tickets.get(shard)
                 if ticket is None or (retry and ticket.copy.done() and ticket.copy.exception()):

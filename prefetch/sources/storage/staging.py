@@ -14,6 +14,7 @@ import logging
 import os
 import secrets
 import shutil
+import socket
 import tempfile
 import time
 import weakref
@@ -75,9 +76,9 @@ def staged(
     `check` raises SourceError for an unsound copy. If that is an old one, it is written again.
     """
     final = derived.folder() / f"{name}.shard"
-    copy = _found_or_claimed(
-        final.with_suffix(".partial"), lambda: existing(name) if reuse else None
-    )
+    # On a network disk, a lock may not reach other machines.
+    partial = final.with_suffix(f".{derived.fingerprint(socket.gethostname())}.partial")
+    copy = _found_or_claimed(partial, lambda: existing(name) if reuse else None)
     if copy.is_new:
         _fill(copy, final, contents, size)
     try:
@@ -158,7 +159,7 @@ def _publish(copy: Copy, final: Path) -> None:
     if not copy.place:
         return
     os.fdatasync(copy.descriptor)  # or a power cut could leave zeros under the final name
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), derived.locked(final.parent):
         # The claimed name may by now be another writer's unfinished file. Only under a name that
         # nobody else uses can it be told for sure.
         copy.place = copy.place.replace(final.with_name(f"{secrets.token_hex(16)}.partial"))

@@ -23,6 +23,9 @@ _BLOCK = 8 << 20
 _EXTRAS = {"http": "http", "https": "http", "s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "LastModified", "generation", "mtime")
 
+# fsspec drops its clients in a forked child, where closing their sockets would stall the parent.
+_clients: set[Any] = set()
+
 
 class Version(NamedTuple):
     """What a location holds at present."""
@@ -138,4 +141,5 @@ class Transport:
             system = fsspec.filesystem(scheme, **options)
         except (ValueError, TypeError, ImportError) as error:
             raise ConfigError(f"cannot reach {shown(url)}: {error}") from error
+        _clients.add(system)
         return system, url if extra == "http" else system._strip_protocol(url)

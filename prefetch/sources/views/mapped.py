@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from prefetch import derived
 from prefetch.errors import RecordError
+from prefetch.locks import cached_property
 from prefetch.native.jit import Array
 from prefetch.sources.base import Source
 from prefetch.sources.formats.plain import EXAMPLES, PlainSamples
@@ -53,17 +53,17 @@ class Mapped(PlainSamples, InPlace):
         InPlace.__init__(self, inner)
         self._function, self._handler = function, handler
 
-    @functools.cached_property
+    @cached_property
     def _example(self) -> Any:
         return next(self.first_samples(EXAMPLES), {})
 
-    @functools.cached_property
+    @cached_property
     def image_field(self) -> Choice | None:  # type: ignore[override]
         """The inner source's, unless the function has dropped it or made an "image" of its own."""
         choice = self.inner.image_field
         return choice if self._keeps(choice, "image") else None
 
-    @functools.cached_property
+    @cached_property
     def label_field(self) -> str | int | None:  # type: ignore[override]
         """The inner source's, unless the function has dropped it or made a "label" of its own."""
         choice, example = self.inner.label_field, self._example
@@ -81,7 +81,7 @@ class Mapped(PlainSamples, InPlace):
             )
         return choice
 
-    @functools.cached_property
+    @cached_property
     def field_forms(self) -> Mapping[str, Form]:  # type: ignore[override]
         """Those of the inner source that the function keeps, with the shape that it gives them."""
         kept = {k: form for k, form in self.inner.field_forms.items() if has(self._example, k)}
@@ -93,7 +93,7 @@ class Mapped(PlainSamples, InPlace):
                 kept[name] = form if same else Form.of_column(np.asarray(value)[None])
         return kept
 
-    @functools.cached_property
+    @cached_property
     def pixel_layout(self) -> str | None:  # type: ignore[override]
         """What the first image's sizes say, as a function may well move the axes."""
         with contextlib.suppress(ValueError, LookupError, AttributeError):

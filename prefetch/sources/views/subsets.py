@@ -10,6 +10,7 @@ import numpy as np
 
 from prefetch import checks, derived
 from prefetch.errors import ConfigError, PrefetchError
+from prefetch.locks import cached_property
 from prefetch.native.jit import Array
 from prefetch.order import permutation
 from prefetch.progress import progress_bar
@@ -26,12 +27,12 @@ class Subset(View):
         super().__init__(inner)
         self._choose = choose
 
-    @functools.cached_property
+    @cached_property
     def indices(self) -> Array:
         """The number that each record has in the inner source."""
         return self._choose()
 
-    @functools.cached_property
+    @cached_property
     def fingerprint(self) -> str | None:  # type: ignore[override]
         """Follows the inner source's, and the choice."""
         return self._marked(self.inner.fingerprint)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from prefetch.images.table import Images, Kind, Order
+from prefetch.locks import no_fork
 from prefetch.native.jit import Array, Row
 from prefetch.transform.filters import Filter
 
@@ -25,7 +26,8 @@ def resize_with_libraries(images: Images, plans: Array) -> None:
 
 
 def _with_opencv(box: Array, plan: Row) -> Array:
-    import cv2
+    with no_fork:
+        import cv2
 
     size = int(plan["resized_width"]), int(plan["resized_height"])
     mode = getattr(cv2, Filter(plan["filter"]).name)
@@ -42,7 +44,8 @@ def _with_opencv(box: Array, plan: Row) -> Array:
 
 
 def _with_pillow(box: Array, plan: Row) -> Array:
-    from PIL import Image
+    with no_fork:
+        from PIL import Image
 
     size = int(plan["resized_width"]), int(plan["resized_height"])
     mode = Image.Resampling[Filter(plan["filter"]).name]

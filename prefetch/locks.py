@@ -1,0 +1,72 @@
+"""Locks that survive a fork and Ctrl-C, and a way to do without one."""
+
+from __future__ import annotations
+
+import functools
+import logging  # noqa: F401  a fork must take its lock after ours, and hooks run last to first
+import os
+import threading
+import weakref
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from prefetch.background import POLL_SECONDS, check_stop
+
+
+def make_forks_wait_for(lock: Any) -> None:
+    """Keep a child from inheriting what another thread has half done under a re-entrant lock."""
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+
+no_fork = threading.RLock()
+"""Held for a late import, whose own lock a child would wait on for ever, or to start a command."""
+make_forks_wait_for(no_fork)
+
+
+class ProcessLock:
+    """A lock that a forked or spawned process gets afresh, whoever held it."""
+
+    def __init__(self, guarded: object = None) -> None:
+        self._guarded = guarded
+        self._locks: dict[int, threading.RLock] = {}
+
+    def held(self) -> AbstractContextManager[Any]:
+        """Return what to put after `with`. A worker gives up waiting when it is told to stop."""
+        lock = self._locks.setdefault(os.getpid(), threading.RLock())
+        # Ctrl-C could leave it locked if the main thread entered or left through Python code.
+        return lock if threading.current_thread() is threading.main_thread() else self
+
+    def __enter__(self) -> None:
+        while not self._locks[os.getpid()].acquire(timeout=POLL_SECONDS):
+            check_stop()
+
+    def __exit__(self, *_exception: object) -> None:
+        self._locks[os.getpid()].release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (ProcessLock, ()) if self._guarded is None else (lock_of, (self._guarded,))
+
+
+_of_objects: weakref.WeakValueDictionary[int, ProcessLock] = weakref.WeakValueDictionary()
+_of_objects_lock = ProcessLock()
+
+
+def lock_of(guarded: object) -> ProcessLock:
+    """Return the one lock that all users of an object share."""
+    with _of_objects_lock.held():
+        return _of_objects.setdefault(id(guarded), ProcessLock(guarded))
+
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):  # noqa: N801
+        """As in Python 3.12. Before it, all instances share a lock, and views can deadlock."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))
