@@ -25,25 +25,30 @@ no_fork = threading.RLock()
 make_forks_wait_for(no_fork)
 
 
+class _Stoppable:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        while not self.lock.acquire(True, POLL_SECONDS):
+            check_stop()
+
+    def __exit__(self, *_exception: object) -> None:
+        self.lock.release()
+
+
 class ProcessLock:
     """A lock that a forked or spawned process gets afresh, whoever held it."""
 
     def __init__(self, guarded: object = None) -> None:
         self._guarded = guarded
-        self._locks: dict[int, threading.RLock] = {}
+        self._locks: dict[int, _Stoppable] = {}
 
     def held(self) -> AbstractContextManager[Any]:
         """Return what to put after `with`. A worker gives up waiting when it is told to stop."""
-        lock = self._locks.setdefault(os.getpid(), threading.RLock())
+        own = self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), _Stoppable())
         # Ctrl-C could leave it locked if the main thread entered or left through Python code.
-        return lock if threading.current_thread() is threading.main_thread() else self
-
-    def __enter__(self) -> None:
-        while not self._locks[os.getpid()].acquire(timeout=POLL_SECONDS):
-            check_stop()
-
-    def __exit__(self, *_exception: object) -> None:
-        self._locks[os.getpid()].release()
+        return own.lock if threading.current_thread() is threading.main_thread() else own
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (ProcessLock, ()) if self._guarded is None else (lock_of, (self._guarded,))
