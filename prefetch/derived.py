@@ -11,13 +11,14 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 
 from prefetch import limits
+from prefetch.background import Result
 from prefetch.locks import ProcessLock
 from prefetch.native.jit import Array
 
@@ -67,7 +68,8 @@ def make_room(size: int, keep: Path, claim: Callable[[], object] = lambda: None)
     """
     keep.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     place = keep.parent, limits.CACHE_BYTES.value
-    with locked(keep.parent):
+
+    def attempt() -> bool:
         if _Slack.place != place or size > _Slack.size or time.monotonic() > _Slack.until:
             spare = _evict(size, keep)
             if spare < 0:
@@ -78,21 +80,25 @@ def make_room(size: int, keep: Path, claim: Callable[[], object] = lambda: None)
         claim()
         return True
 
+    return run_locked(keep.parent, attempt)
 
-@contextlib.contextmanager
-def locked(parent: Path) -> Iterator[None]:
-    """Keep others from adding up a folder's files, which would miss one that is being renamed."""
-    guard = os.open(parent, os.O_RDONLY)
-    try:
-        with _Slack.lock.held():
+
+def run_locked(parent: Path, work: Callable[[], Result]) -> Result:
+    """Do something while nobody else adds up a folder's files, or renames one."""
+
+    def run() -> Result:
+        guard = os.open(parent, os.O_RDONLY)
+        try:
             with contextlib.suppress(OSError):  # some network disks cannot lock a folder
                 seconds = 0 if _Slack.was_locked_out else _LOCK_SECONDS
                 _Slack.was_locked_out = not _lock(guard, seconds)
-            yield
-    finally:
-        with contextlib.suppress(OSError):  # closing is not enough if a child has inherited it
-            fcntl.flock(guard, fcntl.LOCK_UN)
-        os.close(guard)
+            return work()
+        finally:
+            with contextlib.suppress(OSError):  # closing is not enough if a child has inherited it
+                fcntl.flock(guard, fcntl.LOCK_UN)
+            os.close(guard)
+
+    return _Slack.lock.run(run)
 
 
 def _lock(descriptor: int, seconds: float) -> bool:

@@ -7,10 +7,10 @@ import logging  # noqa: F401  a fork must take its lock after ours, and hooks ru
 import os
 import threading
 import weakref
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from prefetch.background import POLL_SECONDS, check_stop
+from prefetch.background import POLL_SECONDS, Result, check_stop
 
 
 def make_forks_wait_for(lock: Any) -> None:
@@ -25,30 +25,28 @@ no_fork = threading.RLock()
 make_forks_wait_for(no_fork)
 
 
-class _Stoppable:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        while not self.lock.acquire(True, POLL_SECONDS):
-            check_stop()
-
-    def __exit__(self, *_exception: object) -> None:
-        self.lock.release()
-
-
 class ProcessLock:
     """A lock that a forked or spawned process gets afresh, whoever held it."""
 
     def __init__(self, guarded: object = None) -> None:
         self._guarded = guarded
-        self._locks: dict[int, _Stoppable] = {}
+        self._locks: dict[int, threading.RLock] = {}
 
-    def held(self) -> AbstractContextManager[Any]:
-        """Return what to put after `with`. A worker gives up waiting when it is told to stop."""
-        own = self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), _Stoppable())
-        # Ctrl-C could leave it locked if the main thread entered or left through Python code.
-        return own.lock if threading.current_thread() is threading.main_thread() else own
+    def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Do something under the lock. A worker gives up waiting when it is told to stop."""
+        lock = self._locks.get(os.getpid()) or self._locks.setdefault(
+            os.getpid(), threading.RLock()
+        )
+        # Ctrl-C can land between a `with` and its block, or in any Python code before the release.
+        try:
+            while not lock.acquire(True, POLL_SECONDS):
+                check_stop()
+            return work(*arguments)
+        finally:
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:  # this thread never got it
+                pass
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (ProcessLock, ()) if self._guarded is None else (lock_of, (self._guarded,))
@@ -60,8 +58,7 @@ _of_objects_lock = ProcessLock()
 
 def lock_of(guarded: object) -> ProcessLock:
     """Return the one lock that all users of an object share."""
-    with _of_objects_lock.held():
-        return _of_objects.setdefault(id(guarded), ProcessLock(guarded))
+    return _of_objects_lock.run(_of_objects.setdefault, id(guarded), ProcessLock(guarded))
 
 
 if TYPE_CHECKING:

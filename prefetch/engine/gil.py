@@ -44,7 +44,6 @@ def read_clock(consumer_waited: float) -> Clock:
 
 def report_work(before: Clock, now: Clock) -> None:
     """Judge from a finished piece of work whether the calling thread was starved."""
-    global _original, _needed_until
     busy, waits = now.cpu - before.cpu, now.waits - before.waits
     # A consumer that is waiting for a batch is not what holds the GIL.
     idle = now.wall - before.wall - max(busy, now.consumer_waited - before.consumer_waited)
@@ -52,11 +51,7 @@ def report_work(before: Clock, now: Clock) -> None:
     # Each wait for the GIL blocks twice: once for the interval, and once for the hand-over.
     starved = waits >= _FEWEST_WAITS and idle >= interval * waits / 4 and idle >= busy / 20
     if starved and os.environ.get("PREFETCH_KEEP_SWITCH_INTERVAL") != "1":
-        with _lock.held():
-            _needed_until = now.wall + HOLD_SECONDS
-            if _original is None and interval > SHORT_INTERVAL:
-                _original = interval
-                sys.setswitchinterval(SHORT_INTERVAL)
+        _lock.run(_shorten, now.wall + HOLD_SECONDS)
     else:
         restore(after_hold=True)
 
@@ -68,10 +63,20 @@ def is_shortened() -> bool:
 
 def restore(*, after_hold: bool) -> None:
     """Put the interval back, unless the program has set one of its own since."""
+    if _original is not None and not (after_hold and time.perf_counter() < _needed_until):
+        _lock.run(_put_back)
+
+
+def _shorten(until: float) -> None:
+    global _original, _needed_until
+    _needed_until = until
+    if _original is None and (interval := sys.getswitchinterval()) > SHORT_INTERVAL:
+        _original = interval
+        sys.setswitchinterval(SHORT_INTERVAL)
+
+
+def _put_back() -> None:
     global _original
-    if _original is None or (after_hold and time.perf_counter() < _needed_until):
-        return
-    with _lock.held():
-        if _original is not None and abs(sys.getswitchinterval() - SHORT_INTERVAL) < 2e-6:
-            sys.setswitchinterval(_original)
-        _original = None
+    if _original is not None and abs(sys.getswitchinterval() - SHORT_INTERVAL) < 2e-6:
+        sys.setswitchinterval(_original)
+    _original = None

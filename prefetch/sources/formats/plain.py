@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -106,15 +108,12 @@ class PlainSamples(Source):
         return Form.of_labels(self.name, labels or [0]) if all(map(is_numeric, labels)) else None
 
 
-def _innermost(dataset: Any) -> Any:
-    """Look through wrappers such as PyTorch's `Subset`, several of which may share one dataset."""
-    for _ in range(_MOST_WRAPPERS):
-        if not hasattr(inner := getattr(dataset, "dataset", None), "__getitem__") or isinstance(
-            inner, str
-        ):
-            break
-        dataset = inner
-    return dataset
+def _in_turn(read: Callable[[int], Any], dataset: Any, depth: int = 0) -> Callable[[int], Any]:
+    """Guard reading by an object's lock, and by that of what it wraps, as a `Subset` does."""
+    inner = getattr(dataset, "__dict__", {}).get("dataset")
+    if hasattr(inner, "__getitem__") and not isinstance(inner, str) and depth < _MOST_WRAPPERS:
+        read = _in_turn(read, inner, depth + 1)
+    return functools.partial(lock_of(dataset).run, read)
 
 
 class ObjectSource(PlainSamples):
@@ -127,7 +126,8 @@ class ObjectSource(PlainSamples):
         self.name, self._dataset, self._length = type(dataset).__name__, dataset, len(dataset)
         self.pixel_order, self.pixel_layout = options.order_or_rgb, options.stored_layout
         self.classes = getattr(dataset, "classes", None)
-        self._lock = None if options.thread_safe else lock_of(_innermost(dataset))
+        read = functools.partial(operator.getitem, dataset)
+        self._item = read if options.thread_safe else _in_turn(read, dataset)
         image_at = options.image if type(options.image) is int else 0
         label_at = options.label if type(options.label) is int else int(not image_at)
         self._names = {label_at: "label", image_at: "image"}
@@ -139,8 +139,7 @@ class ObjectSource(PlainSamples):
     def read_sample(self, index: int) -> Any:
         """Return the object's item as a dict. A tuple's further parts are named by position."""
         try:
-            with self._lock.held() if self._lock else contextlib.nullcontext():
-                item = self._dataset[index]
+            item = self._item(index)
         except (PrefetchError, MemoryError):
             raise
         except Exception as error:

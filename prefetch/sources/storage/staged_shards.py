@@ -82,7 +82,7 @@ class StagedShards(Shards):
         shards = self.shards_of(indices)
         needed, numbers = np.unique(shards, return_inverse=True)
         unheld = [shard for shard in needed.tolist() if shard not in self._tickets]
-        tickets = self._tickets_for(needed.tolist(), [], retry=True)
+        tickets = self._lock.run(lambda: self._tickets_for(needed.tolist(), [], retry=True))
         pending = dict(zip(needed.tolist(), (ticket.copy for ticket in tickets), strict=True))
         activity.narrow(
             lambda: (
@@ -108,7 +108,7 @@ class StagedShards(Shards):
 
     def hold(self, now: list[int], then: list[int]) -> object:
         """Start fetching, and keep the copies from eviction."""
-        return self._tickets_for(now, then, retry=False)
+        return self._lock.run(lambda: self._tickets_for(now, then, retry=False))
 
     def _forget_other_processes(self) -> None:
         if self._process != os.getpid():  # a fork brings tickets whose threads it left behind
@@ -122,17 +122,16 @@ class StagedShards(Shards):
 
     def _tickets_for(self, now: list[int], then: list[int], retry: bool) -> list[_Ticket]:
         tickets: list[_Ticket] = []
-        with self._lock.held():
-            self._forget_other_processes()
-            for shard in (*now, *then):
-                ticket = self._tickets.get(shard)
-                if ticket is None or (retry and ticket.copy.done() and ticket.copy.exception()):
-                    ticket = self._tickets[shard] = ticket or _Ticket()
-                    first = [each.copy for each in tickets[: len(now)] if len(tickets) >= len(now)]
-                    ticket.copy = self._begin(shard, ticket, first)
-                if len(tickets) < len(now):
-                    ticket.is_needed.set()
-                tickets.append(ticket)
+        self._forget_other_processes()
+        for shard in (*now, *then):
+            ticket = self._tickets.get(shard)
+            if ticket is None or (retry and ticket.copy.done() and ticket.copy.exception()):
+                ticket = self._tickets[shard] = ticket or _Ticket()
+                first = [each.copy for each in tickets[: len(now)] if len(tickets) >= len(now)]
+                ticket.copy = self._begin(shard, ticket, first)
+            if len(tickets) < len(now):
+                ticket.is_needed.set()
+            tickets.append(ticket)
         return tickets
 
     def _begin(self, shard: int, ticket: _Ticket, first: list[Future[Copy]]) -> Future[Copy]:

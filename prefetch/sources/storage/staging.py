@@ -156,18 +156,22 @@ def _fill(
 
 
 def _publish(copy: Copy, final: Path) -> None:
-    if not copy.place:
+    if not (claimed := copy.place):
         return
-    os.fdatasync(copy.descriptor)  # or a power cut could leave zeros under the final name
-    with contextlib.suppress(OSError), derived.locked(final.parent):
+
+    def rename() -> None:
         # The claimed name may by now be another writer's unfinished file. Only under a name that
         # nobody else uses can it be told for sure.
-        copy.place = copy.place.replace(final.with_name(f"{secrets.token_hex(16)}.partial"))
+        copy.place = claimed.replace(final.with_name(f"{secrets.token_hex(16)}.partial"))
         if copy.is_in_place():
             fcntl.flock(copy.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             copy.place = copy.place.replace(final)
-            return
-    copy.discard()
+
+    os.fdatasync(copy.descriptor)  # or a power cut could leave zeros under the final name
+    with contextlib.suppress(OSError):
+        derived.run_locked(final.parent, rename)  # or eviction could miss it, and pass the cap
+    if copy.place != final:
+        copy.discard()
 
 
 def _reserve(copy: Copy, reserved: int, wanted: int) -> int:
