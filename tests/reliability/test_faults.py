@@ -182,30 +182,27 @@ def test_an_interrupt_at_any_moment_leaves_the_layer_usable(database, pixels):
             raise KeyboardInterrupt
 
     armed, count, rng = [], 0, np.random.default_rng(0)
-    previous = signal.signal(signal.SIGPROF, interrupt)
+    previous = signal.signal(signal.SIGALRM, interrupt)
     expected = stream(database, 53, steps=40)[1]
     try:
         for _ in range(60):
             with DataLayer(database, 2) as layer:
-                timer = threading.Timer(
-                    rng.uniform(0, 0.004), signal.raise_signal, [signal.SIGPROF]
-                )
                 try:
                     armed.append(True)
-                    timer.start()
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 0.004))
                     for _ in range(1000):
                         layer.forward()
                     armed.clear()
                 except KeyboardInterrupt:
                     count += 1
-                timer.join()
+                signal.setitimer(signal.ITIMER_REAL, 0)
                 state, batch = layer.state_dict(), layer.forward()
                 assert np.array_equal(
                     batch.index, expected[53 * state["epoch"] + state["position"] :][:2]
                 )
                 assert np.array_equal(batch.data, pixels[batch.index])
     finally:
-        signal.signal(signal.SIGPROF, previous)
+        signal.signal(signal.SIGALRM, previous)
     assert count > 10
     assert eventually(lambda: gc.collect() is None or not engine_threads())
 
