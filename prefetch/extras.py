@@ -6,7 +6,7 @@ import importlib
 from typing import Any
 
 from prefetch.errors import ConfigError
-from prefetch.locks import no_fork
+from prefetch.forks import no_fork
 
 
 def require(module: str, extra: str) -> Any:

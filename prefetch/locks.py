@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging  # noqa: F401  a fork must take its lock after ours, and hooks run last to first
 import os
 import threading
 import weakref
@@ -11,18 +10,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from prefetch.background import POLL_SECONDS, Result, check_stop
-
-
-def make_forks_wait_for(lock: Any) -> None:
-    """Keep a child from inheriting what another thread has half done under a re-entrant lock."""
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
-
-
-no_fork = threading.RLock()
-"""Held for a late import, whose own lock a child would wait on for ever, or to start a command."""
-make_forks_wait_for(no_fork)
 
 
 class ProcessLock:

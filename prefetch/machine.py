@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from prefetch.locks import no_fork
+from prefetch.forks import no_fork
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")

@@ -20,7 +20,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from prefetch import activity, background, limits
+from prefetch import activity, background, forks, limits
 from prefetch.engine import gil
 from prefetch.engine.job import Job
 from prefetch.errors import PrefetchError
@@ -177,7 +177,8 @@ class Workers:
                 clock = gil.read_clock(self.consumer_waited())
                 self._bind_thread()
                 background.stop_when(lambda: self._stopping or job.cancelled)
-                work()
+                with forks.at_work():
+                    work()
                 gil.report_work(clock, gil.read_clock(self.consumer_waited()))
             except BaseException as error:  # handed to the consumer
                 job.error = job.error or error

@@ -9,7 +9,7 @@ import io
 
 import numpy as np
 
-from prefetch.locks import no_fork
+from prefetch.forks import no_fork
 from prefetch.native.jit import Array
 
 _FORMATS = ("PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF", "JPEG2000")
@@ -21,8 +21,6 @@ def read_header(data: Array, apply_exif: bool) -> tuple[int, int, int, int]:
     """Return channels, height and width as stored, and the EXIF orientation if it is wanted."""
     with no_fork:
         from PIL import Image, UnidentifiedImageError
-
-        Image.init()  # or `open` would import the plug-ins
 
     try:
         with Image.open(io.BytesIO(data.data), formats=_FORMATS) as image:
@@ -74,8 +72,6 @@ def decode_with_pillow(data: Array, channels: int, shrink: int = 1) -> Array:
     """Decode as `decode` does. A JPEG's decoder may also shrink it."""
     with no_fork:
         from PIL import Image
-
-        Image.init()  # or `open` would import the plug-ins
 
     mode = {1: "L", 3: "RGB", 4: "RGBA"}[channels]
     try:

@@ -14,7 +14,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
-from prefetch.locks import make_forks_wait_for
+from prefetch.forks import make_forks_wait_for
 from prefetch.native.kernel_cache import KernelCache
 
 Array: TypeAlias = NDArray[Any]

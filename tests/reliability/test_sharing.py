@@ -110,6 +110,7 @@ def test_a_reused_descriptor_is_not_taken_for_shared_memory(tmp_path, monkeypatc
 
 FORK_IN_IMPORT = """
 import faulthandler, io, os, sys, threading, time, PIL.Image, prefetch
+prefetch.forks._PATIENT_SECONDS = 100
 importing = threading.Event()
 class Slow:
     def find_spec(self, name, *_):
@@ -130,6 +131,33 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 def test_a_fork_waits_for_a_workers_import():
     result = run_python(FORK_IN_IMPORT)
     assert result.stdout == "4\n", result.stderr
+
+
+FORK_IN_LOCK = """
+import faulthandler, os, sys, threading, time, numpy, prefetch
+prefetch.forks._PATIENT_SECONDS = float(sys.argv[1])
+lock, inside, parent = threading.Lock(), threading.Event(), os.getpid()
+def function(image, _):
+    with lock:
+        if os.getpid() == parent and "prefetch" in threading.current_thread().name:
+            inside.set()
+            time.sleep(float(sys.argv[2]))
+    return image
+transform = prefetch.Transform(function=function)
+layer = prefetch.DataLayer(numpy.zeros((8, 3, 999, 999), "u1"), 1, transform, threads=1)
+assert inside.wait(100)
+if not os.fork():
+    faulthandler.dump_traceback_later(60, exit=True)
+    os._exit(4 if lock.locked() else 2 + len(layer.forward().data))
+print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize(("patience", "work", "status"), [(100, 0.3, 3), (0.1, 999, 4)])
+def test_a_fork_waits_for_a_workers_slice_unless_it_is_stuck(patience, work, status):
+    result = run_python(FORK_IN_LOCK, patience, work)
+    assert result.stdout == f"{status}\n", result.stderr
 
 
 KERNEL = """

@@ -17,9 +17,9 @@ import numpy as np
 from prefetch import limits
 from prefetch.errors import ConfigError
 from prefetch.extras import require
+from prefetch.forks import no_fork
 from prefetch.images.decode import Decoder
 from prefetch.images.other_formats import decode_with_pillow
-from prefetch.locks import no_fork
 from prefetch.native.jit import Array
 from prefetch.sources.samples.pickles import load_plain
 from prefetch.sources.storage.unpack import unpack_whole

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import IO, cast
 
 from prefetch import background
-from prefetch.locks import no_fork
+from prefetch.forks import no_fork
 
 
 class Command:

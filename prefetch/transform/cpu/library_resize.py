@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from prefetch.forks import no_fork
 from prefetch.images.table import Images, Kind, Order
-from prefetch.locks import no_fork
 from prefetch.native.jit import Array, Row
 from prefetch.transform.filters import Filter
 
