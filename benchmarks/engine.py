@@ -181,6 +181,8 @@ def stages(data):
 
         return call
 
+    for workload in ("train", "val", "jpeg256"):  # a kernel cannot be compiled to call a timer
+        rate(workload, data, seconds=0.1)
     simplejpeg.decode_jpeg = timed("libjpeg-turbo", simplejpeg.decode_jpeg)
     for module in [m for name, m in sys.modules.items() if name.startswith("prefetch.")]:
         for name, value in list(vars(module).items()):

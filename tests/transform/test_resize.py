@@ -83,6 +83,17 @@ def test_any_size_and_memory_layout_is_within_two_levels_of_pillow(seed):
     assert difference(data[0], expected).max() <= 2
 
 
+@pytest.mark.parametrize("largest", [40, 120, 500])
+def test_an_image_is_resized_alike_alone_and_among_others(largest):
+    rng = np.random.default_rng(largest)
+    sizes = [(3, *rng.integers(1, largest, 2)) if i % 5 else (3, 24, 24) for i in range(90)]
+    kinds = [np.uint8 if i % 7 else np.float32 for i in range(90)]
+    images = [rng.integers(0, 256, s).astype(k) for s, k in zip(sizes, kinds, strict=True)]
+    together, _ = stream(Memory(images), 90, Transform(resize=24), shuffle=False, threads=1)
+    alone = [stream(Memory([image]), 1, Transform(resize=24))[0][0] for image in images]
+    assert np.array_equal(together, alone)
+
+
 def test_flat_colours_survive_an_extreme_reduction():
     image = np.broadcast_to(np.uint8([0, 1, 128, 254, 255])[:, None, None], (5, 3000, 700)).copy()
     data, _ = stream(Memory([image]), 1, Transform(resize=4))

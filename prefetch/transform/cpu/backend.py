@@ -10,18 +10,19 @@ import numpy as np
 
 from prefetch import machine
 from prefetch.images.table import Images, Kind
-from prefetch.native.jit import Array, address_of, brief_kernel
+from prefetch.native.jit import Array, address_of, brief_kernel, kernel
 from prefetch.native.scratch import Scratch
 from prefetch.transform.backend import Blob, OutputFormat, Shape
 from prefetch.transform.cpu.finish import finish_blob
 from prefetch.transform.cpu.library_resize import resize_with_libraries
-from prefetch.transform.cpu.resample import is_compiled, resample_images
+from prefetch.transform.cpu.resample import is_compiled, resample
 from prefetch.transform.cpu.write import Constants, Output, write_samples
 from prefetch.transform.filters import Filter
 from prefetch.transform.mean import Normalisation
 from prefetch.transform.pool import Pool, Slot
 
 _ALIGNMENT = 64  # a cache line, and what JAX needs to take a buffer without copying
+_GROUP_BYTES = 1 << 19  # small images share the cost of starting to write
 _ZEROS: tuple[Array, Array] = (np.zeros(1, np.uint8), np.zeros(1, np.float32))
 
 
@@ -77,7 +78,7 @@ class CpuExecutor:
     """One thread's kernels and their working memory."""
 
     def __init__(self, output: OutputFormat, norm: Normalisation) -> None:
-        self._resized, self._tiles = Scratch(), Scratch()
+        self._scratch = Scratch()
         self._mean = Images.blank(0)
         if norm.mean_image is not None:
             self._mean = Images.blank(1)
@@ -88,14 +89,13 @@ class CpuExecutor:
         )
 
     def execute(self, images: Images, plans: Array, blobs: Sequence[Blob] = ()) -> float:
-        """Resize each image, and write it to its plan's target."""
+        """Resize each image, and write it to its plan's target. Its row is then spent."""
         compiled, library, floats = survey(images.rows, plans)
         if library:
             resize_with_libraries(images, plans)
-        if compiled:
-            images.owners.append(self._resized.run(partial(resample_images, images.rows, plans)))
         for like in _ZEROS[: 1 + floats]:
-            self._tiles.run(partial(write_samples, images.rows, plans, self._constants, like))
+            write = resample_and_write if compiled and like.dtype == np.uint8 else write_samples
+            self._scratch.run(partial(write, images.rows, plans, self._constants, like))
         return 0.0
 
     def seal(
@@ -112,6 +112,27 @@ class CpuExecutor:
 
     def finish(self) -> None:
         """Return at once, as nothing is ever queued."""
+
+
+@kernel
+def resample_and_write(
+    images: Array, plans: Array, constants: Constants, like: Array, arena: Array
+) -> int:
+    """Do as `write_samples`, resizing a few images at a time, so that they stay in the cache."""
+    for_writing, each = write_samples(images, plans, constants, like, arena[:0]), 1
+    for i in range(len(images)):
+        if is_compiled(images[i], plans[i]):
+            each = max(each, resample(images[i], plans[i], arena[:0]))
+    group = max(1, _GROUP_BYTES // each)
+    if for_writing + group * each > len(arena):
+        return for_writing + group * each
+    for first in range(0, len(images), group):
+        end = min(first + group, len(images))
+        for i in range(first, end):
+            if is_compiled(images[i], plans[i]):
+                resample(images[i], plans[i], arena[for_writing + (i - first) * each :])
+        write_samples(images[first:end], plans[first:end], constants, like, arena)
+    return 0
 
 
 @brief_kernel

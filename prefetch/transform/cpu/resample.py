@@ -13,7 +13,7 @@ import numpy as np
 
 from prefetch.images.table import Kind, set_planes
 from prefetch.native import simd
-from prefetch.native.jit import Array, Row, helper, inlined, kernel, signed, start_of, view
+from prefetch.native.jit import Array, Row, helper, inlined, signed, start_of, view
 from prefetch.native.scratch import aligned
 from prefetch.transform.filters import (
     Axis,
@@ -27,6 +27,7 @@ from prefetch.transform.filters import (
 )
 
 _STRIP = 32
+_ROWS_AHEAD = 8  # a slice's decoded pixels have left the cache by the time they are resized
 
 
 class _Pixels(NamedTuple):
@@ -86,7 +87,12 @@ def _vertical(source: _Pixels, axis: Axis, target: int, work: int) -> _Pixels:
     gap = min(_STRIP, (length - _STRIP) // 2)
     reach = _STRIP + 2 * gap
     for plane in range(source.planes):
+        fetched = 0
         for y in range(axis.kept):
+            while fetched < min(spans[2 * y] + taps + _ROWS_AHEAD, source.rows):
+                for x in range(0, length + 63, 64):
+                    simd.hint_read(_plane(source, plane) + fetched * source.row_stride + x)
+                fetched += 1
             start = _plane(source, plane) + spans[2 * y] * source.row_stride
             to, count = _plane(out, plane) + y * out.row_stride, signed(spans[2 * y + 1])
             for block in range(-(-length // reach)):
@@ -175,40 +181,30 @@ def _sizes(image: Row, down: Axis, across: Axis) -> tuple[int, int, int, int]:
 
 @inlined
 def is_compiled(image: Row, plan: Row) -> bool:
-    """Say whether an image has a resize still to come that `resample_images` does."""
+    """Say whether an image has a resize still to come that `resample` does."""
     return bool(image.kind == Kind.BYTES and Filter.NONE < plan.filter <= Filter.INTER_NEAREST)
 
 
-@kernel
-def resample_images(images: Array, plans: Array, arena: Array) -> int:
-    """Replace each image of bytes by the kept window of its resized box.
+@helper
+def resample(image: Row, plan: Row, arena: Array) -> int:
+    """Replace an image of bytes by the kept window of its resized box.
 
     Returns the size of arena that this takes, and does nothing if it is smaller.
     """
-    results = shared = 0
-    for i in range(len(images)):
-        if is_compiled(images[i], plans[i]):
-            down, across = axes_of(plans[i])
-            result, copy, between, tables = _sizes(images[i], down, across)
-            results, shared = results + result, max(shared, aligned(copy + between + tables))
-    if results + shared + 64 > len(arena):
-        return results + shared + 64
-    start = aligned(start_of(arena))
-    target = start + shared
-    for i in range(len(images)):
-        image = images[i]
-        if not is_compiled(image, plans[i]):
-            continue
-        down, across = axes_of(plans[i])
-        result, copy, between, _ = _sizes(image, down, across)
-        halfway, work = start + copy, start + copy + between
-        pixels = _readable(image, down, across, start)
-        if down.kept and across.kept:  # else the crop fell wholly in the padding
-            if rows_go_first(down, across):
-                pixels = _vertical(_horizontal(pixels, across, halfway, work), down, target, work)
-            else:
-                pixels = _horizontal(_vertical(pixels, down, halfway, work), across, target, work)
-        set_planes(image, target, down.kept, across.kept, pixels.row_stride)
-        image.channel_stride = pixels.plane_stride if pixels.planes > 1 else 0
-        image.top, image.left, target = down.first, across.first, target + result
-    return 0
+    down, across = axes_of(plan)
+    result, copy, between, tables = _sizes(image, down, across)
+    needed = result + copy + between + tables + 64
+    if needed > len(arena):
+        return needed
+    target = aligned(start_of(arena))
+    halfway, work = target + result + copy, target + result + copy + between
+    pixels = _readable(image, down, across, target + result)
+    if down.kept and across.kept:  # else the crop fell wholly in the padding
+        if rows_go_first(down, across):
+            pixels = _vertical(_horizontal(pixels, across, halfway, work), down, target, work)
+        else:
+            pixels = _horizontal(_vertical(pixels, down, halfway, work), across, target, work)
+    set_planes(image, target, down.kept, across.kept, pixels.row_stride)
+    image.channel_stride = pixels.plane_stride if pixels.planes > 1 else 0
+    image.top, image.left = down.first, across.first
+    return needed
